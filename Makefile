@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo lint test test-all benchmark
+
+install: .venv/installed
+
+# torch goes first, so that no other package chooses its version.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/isotrain train demo output=runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+test-all: test
+	$(BIN)/pytest -m slow
+
+# The peers have an environment of their own: they are no dependency of isotrain.
+.venv-peers/installed: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt torch
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/peers.txt
+	touch $@
+
+benchmark: install .venv-peers/installed
+	$(BIN)/python benchmarks/text_speed.py $(DATA) --peers .venv-peers/bin/python

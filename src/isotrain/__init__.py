@@ -1,0 +1,50 @@
+"""isotrain: the same run on any layout. Only the names in `__all__` are public."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from isotrain import models
+    from isotrain.config import Config
+    from isotrain.config_file import load_config
+    from isotrain.data.examples import Draw, Examples
+    from isotrain.errors import TrainingError, UserError
+    from isotrain.task import Task
+
+__all__ = ["Config", "Draw", "Examples", "Task", "TrainingError", "UserError", "load_config", "models", "train"]
+
+# Imported on first use, so that `--help` is quick and the allocator is set before torch loads.
+_HOMES = {
+    "Config": "config",
+    "Draw": "data.examples",
+    "Examples": "data.examples",
+    "Task": "task",
+    "TrainingError": "errors",
+    "UserError": "errors",
+    "load_config": "config_file",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return import_module("isotrain.models")
+    if name in _HOMES:
+        return getattr(import_module(f"isotrain.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'isotrain' has no attribute {name!r}")
+
+
+def train(config: "Config | Mapping[str, Any] | str", task: "Task | None" = None) -> dict[str, Any]:
+    """Run a training and return its summary, the content of `summary.json`.
+
+    `config` is a `Config` or anything that `load_config` takes. `task` replaces the built-in task that it names.
+    """
+    from isotrain.config import Config
+    from isotrain.config_file import load_config
+    from isotrain.memory.allocator import tune_allocator
+
+    checked = config if isinstance(config, Config) else load_config(config)
+    tune_allocator()
+    from isotrain.commands.train import train
+
+    return train(checked, task)

@@ -1,0 +1,3 @@
+from isotrain.cli import main
+
+main()

@@ -1,0 +1,155 @@
+"""The typed sections of a config. `task`, `seed`, `model`, `data`, `train` and `optimizer` fix the result."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(gt=0)]
+Natural = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Auto = Literal["auto"]
+Split = Literal["train", "validation"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Lora(Section):
+    """Settings left out come from `adapter`, or else are rank 8, alpha twice that, no dropout, every linear layer."""
+
+    rank: Count | None = None
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    dropout: Fraction | None = None
+    targets: Annotated[list[Name], Field(min_length=1)] | None = None
+    adapter: Name | None = None
+
+
+class Model(Section):
+    name: Name | None = None
+    type: Name | None = None
+    revision: Name | None = None
+    pretrained: bool = True
+    overrides: dict[str, Any] = {}
+    tokenizer: Name | None = None
+    new_tokens: list[Name] = []
+    freeze: list[Name] = []
+    lora: Lora | None = None
+    router_loss: bool = False
+    trust_remote_code: bool = False
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.type is not None:
+            if self.name is not None:
+                raise ValueError("set model.name or model.type, not both")
+            if self.pretrained and "pretrained" in self.model_fields_set:
+                raise ValueError("model.type has no pretrained weights; use model.name")
+            self.pretrained = False
+        return self
+
+
+class HubData(Section):
+    hub: Name
+    subset: Name | None = None
+    split: Name | None = None
+    revision: Name | None = None
+
+
+class RandomTokens(Section):
+    random_tokens: Annotated[int, Field(ge=2)]
+    rows: Count = 1024
+
+
+Source = Name | Annotated[list[Name], Field(min_length=1)] | HubData | RandomTokens
+
+
+class Data(Section):
+    train: Source | None = None
+    validation: Source | None = None
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    shuffle: bool = True
+    train_on_prompt: bool = False
+    chat_template: Name | None = None
+
+    def source(self, split: Split) -> Source | None:
+        return self.train if split == "train" else self.validation
+
+
+class Train(Section):
+    batch_size: Count = 8
+    steps: Count | None = None
+    epochs: Count | None = None
+    precision: Auto | Literal["fp32", "bf16", "fp16"] = "auto"
+    ema: Fraction | None = None
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("set train.steps or train.epochs, not both")
+        return self
+
+
+class ParameterGroup(Section):
+    match: Name | Annotated[list[Name], Field(min_length=1)]
+    lr: Amount | None = None
+    weight_decay: Amount | None = None
+
+
+class Optimizer(Section):
+    lr: Amount = 1e-4
+    final_lr: Amount = 0.0
+    weight_decay: Amount = 0.0
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: Annotated[float, Field(gt=0)] = 1e-8
+    clip: Amount | None = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup: Natural = 0
+    groups: list[ParameterGroup] = []
+
+    @model_validator(mode="after")
+    def _consistent_rates(self) -> Self:
+        if self.final_lr > self.lr:
+            raise ValueError(f"optimizer.final_lr ({self.final_lr:g}) is above optimizer.lr ({self.lr:g})")
+        if self.final_lr and self.schedule == "constant":
+            raise ValueError("optimizer.final_lr needs optimizer.schedule linear or cosine")
+        return self
+
+
+class Eval(Section):
+    every: Count | None = None
+    at_start: bool = False
+    samples: Natural = 0
+    max_new_tokens: Count = 64
+
+
+class Memory(Section):
+    recompute: Auto | bool | Natural = "auto"
+
+
+class Runtime(Section):
+    device: Auto | Literal["cpu", "cuda"] = "auto"
+    micro_batch_tokens: Auto | Count = "auto"
+    compile: Auto | bool = "auto"
+    fast_path: bool = True
+
+
+class Config(Section):
+    task: Name = "text"
+    output: Name = "runs/run"
+    seed: Natural = 0
+    model: Model = Model()
+    data: Data = Data()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    eval: Eval = Eval()
+    memory: Memory = Memory()
+    runtime: Runtime = Runtime()
+
+    @field_validator("model", "data", "train", "optimizer", "eval", "memory", "runtime", mode="before")
+    @classmethod
+    def _bare_heading_means_defaults(cls, value: object) -> object:
+        return {} if value is None else value

@@ -1,0 +1,194 @@
+"""From a YAML file, a recipe's name or a mapping, plus overrides, to a checked `Config`."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from isotrain import recipes
+from isotrain.config import Config, Section
+from isotrain.errors import UserError, brief, suggest
+
+Tree = dict[str, Any]
+
+# Keys whose value may be a file or folder.
+_PATHS = [
+    "model.name",
+    "model.tokenizer",
+    "model.lora.adapter",
+    "data.train",
+    "data.validation",
+    "data.chat_template",
+]
+# Overriding one of a pair replaces the other, so that `train.steps=10` works on a config that counts epochs.
+_ALTERNATIVES = [{"train.steps", "train.epochs"}, {"model.name", "model.type"}]
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Read and check a config. `overrides` are `key=value` strings, as on the command line."""
+    if isinstance(source, Mapping):
+        tree = copy.deepcopy(dict(source))
+    else:
+        path = _locate(os.fspath(source))
+        tree = _read(path)
+        tree.setdefault("output", f"runs/{path.stem}")
+        _anchor_paths(tree, path.parent)
+    _apply(tree, overrides)
+    _anchor_paths(tree, Path.cwd())
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_explain(error.errors(), tree)) from None
+
+
+def dump_config(config: Config) -> str:
+    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes strings such as 1e5, which OmegaConf would read back as numbers."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if data[:1] in "+-.0123456789" else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _locate(name: str) -> Path:
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    known = recipes.available()
+    if name in known:
+        return known[name]
+    raise UserError(f"{name}: no such config file or recipe (recipes: {', '.join(known)})")
+
+
+def _read(path: Path) -> Tree:
+    try:
+        with path.open("rb") as file:  # as bytes, YAML itself recognises byte-order marks and UTF-16
+            tree = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UserError(f"{path}: can't be read as a config: {brief(error)}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path}: a config is a mapping of keys to values")
+    return {str(key): value for key, value in tree.items()}
+
+
+def _apply(tree: Tree, overrides: Sequence[str]) -> None:
+    keys = {override.partition("=")[0] for override in overrides}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise UserError(f"{override}: an override has the form section.key=value")
+        try:
+            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]), resolve=False)
+        except (yaml.YAMLError, OmegaConfBaseException):
+            raise UserError(f"{key}: {text!r} is not a YAML value; put text in quotes") from None
+        *sections, leaf = key.split(".")
+        node = tree
+        for section in sections:
+            if isinstance(node.get(section), list):
+                raise UserError(f"{key}: {section} is a list; override it as a whole")
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        node[leaf] = parsed["value"]
+        for pair in _ALTERNATIVES:
+            if key in pair and node[leaf] is not None:
+                for other in pair - keys:
+                    node.pop(other.rpartition(".")[2], None)
+
+
+def _anchor_paths(tree: Tree, folder: Path) -> None:
+    """Make absolute the paths that exist under `folder`, so that the run's own config works from anywhere."""
+
+    def anchor(value: object) -> object:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        if isinstance(value, str | os.PathLike) and str(value):
+            path = folder / os.path.expanduser(value)  # noqa: PTH111 (the Path form raises on an unknown user)
+            return str(path.absolute()) if os.path.exists(path) else str(value)  # noqa: PTH110 (or on a long name)
+        return value
+
+    for key in _PATHS:
+        *sections, leaf = key.split(".")
+        node: Any = tree
+        for section in sections:
+            node = node.get(section) if isinstance(node, dict) else None
+        if isinstance(node, dict) and leaf in node:
+            node[leaf] = anchor(node[leaf])
+    if isinstance(tree.get("output"), os.PathLike):
+        tree["output"] = os.fspath(tree["output"])
+
+
+def _sections_in(annotation: object) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)
+
+
+def _known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for inner in _sections_in(field.annotation):
+            yield from _known_keys(inner, f"{prefix}{name}.")
+
+
+def _key_of(error: ErrorDetails, tree: Tree) -> str:
+    """The dotted key of an error. pydantic's location also names the members of unions, which no user wrote."""
+    parts: list[str | int] = []
+    node: Any = tree
+    for part in error["loc"]:
+        if (isinstance(node, dict) and part in node) or (isinstance(node, list) and isinstance(part, int)):
+            parts.append(part)
+            node = node[part]
+    if error["type"] == "missing":
+        parts.append(error["loc"][-1])
+    return ".".join(map(str, parts))
+
+
+def _explain(errors: list[ErrorDetails], tree: Tree) -> str:
+    """One message. A value that fits no member of a union has an error from each, so take the most telling one."""
+    known = list(dict.fromkeys(_known_keys()))
+    found = [(_key_of(error, tree), error) for error in errors]
+    for key, error in found:
+        plain = ".".join(part for part in key.split(".") if not part.isdigit())
+        if error["type"] in ("extra_forbidden", "invalid_key") and plain not in known:
+            return f"{key}: unknown key{_nearest_key(plain, known)}"
+
+    def telling(item: tuple[str, ErrorDetails]) -> tuple[bool, int]:
+        return item[1]["type"] not in ("extra_forbidden", "missing"), item[0].count(".")
+
+    key, error = max(found, key=telling)
+    if isinstance(error["input"], dict) and error["type"].endswith("_type"):
+        key, error = next((item for item in found if item[1]["type"] == "missing"), (key, error))
+    if error["type"] == "missing":
+        return f"{key}: required"
+    if error["type"] == "value_error":
+        return error["msg"].removeprefix("Value error, ")
+    wanted = dict.fromkeys(
+        "a section of keys" if each["type"] == "model_type" else each["msg"].removeprefix("Input should be ")
+        for other, each in found
+        if other == key
+    )
+    return f"{key}: expected {' or '.join(wanted)}, got {repr(error['input'])[:80]}"
+
+
+def _nearest_key(key: str, known: list[str]) -> str:
+    section, _, leaf = key.rpartition(".")
+    if misplaced := [other for other in known if other.rpartition(".")[2] == leaf]:
+        return f"; did you mean {min(misplaced, key=len)}?"
+    siblings = [other for other in known if other.rpartition(".")[0] == section]
+    return f"{suggest(key, siblings) or '.'} Keys here: {', '.join(other.rpartition('.')[2] for other in siblings)}"

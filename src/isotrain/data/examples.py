@@ -1,0 +1,59 @@
+"""A data set as the loop sees it."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One use of an example. `key` seeds all that is random about it, and follows from the seed, step and index."""
+
+    index: int
+    key: int
+
+
+@dataclass
+class RowCounts:
+    """What became of the rows of a source. Those that are not dropped are kept, so the counts always add up."""
+
+    read: int = 0
+    shortened: int = 0
+    dropped: dict[str, int] = field(default_factory=Counter)
+
+    @property
+    def kept(self) -> int:
+        return self.read - sum(self.dropped.values())
+
+    def summary(self) -> dict[str, Any]:
+        return {"read": self.read, "kept": self.kept, "shortened": self.shortened, "dropped": dict(self.dropped)}
+
+    def __str__(self) -> str:
+        parts = [f"{self.read:,} rows read", f"{self.kept:,} kept"]
+        parts += [f"{self.shortened:,} of them shortened"] if self.shortened else []
+        return ", ".join(parts + [f"{count:,} dropped ({reason})" for reason, count in self.dropped.items()])
+
+
+class Examples(ABC):
+    """Numbered examples. Sizes and weights are known without loading anything, so a step can be planned first."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, draws: Sequence[Draw]) -> Any:
+        """The argument of the module's `forward`: tensors on the CPU, alone or in dicts, lists and named tuples."""
+
+    def size(self, draw: Draw) -> int:
+        """What the example costs, in tokens."""
+        return 1
+
+    def weight(self, draw: Draw) -> float:
+        """The example's share in the denominator of the loss, such as its count of targets."""
+        return 1.0
+
+    @property
+    def rows(self) -> RowCounts:
+        return RowCounts(read=len(self))

@@ -1,0 +1,40 @@
+"""How a repeated layer is called: compiled or not, recomputed or not, and always with its own dropout call sites."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from isotrain.dropout import KeyedDropout
+
+
+class BlockCall:
+    """Stands in for one block's `forward`. Unlike a wrapping module, it leaves the names of parameters alone."""
+
+    def __init__(self, name: str, block: nn.Module) -> None:
+        self.name, self.recompute = name, False
+        self._eager: Callable[..., Any] = block.forward
+        self._training = self._eager
+        block.forward = self
+
+    def compile(self) -> None:
+        # Blocks share their code, so one compilation serves them all, at every length.
+        self._training = torch.compile(self._eager, dynamic=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        training = torch.is_grad_enabled()
+        forward = self._training if training else self._eager
+        dropout = KeyedDropout.current()
+        rows = (dropout.rows, dropout.axis) if dropout else None
+
+        def run(*args: Any) -> Any:
+            with ExitStack() as stack:
+                if dropout and rows:
+                    stack.enter_context(dropout.within(self.name))
+                    stack.enter_context(dropout.keyed_by(*rows))
+                return forward(*args, **kwargs)
+
+        return checkpoint(run, *args, use_reentrant=False) if self.recompute and training else run(*args)

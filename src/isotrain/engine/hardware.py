@@ -1,0 +1,50 @@
+"""What `auto` means on this machine."""
+
+import torch
+
+from isotrain.config import Config
+from isotrain.errors import UserError, brief
+from isotrain.terminal import log
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Enough for efficient matrix products; more only costs memory.
+_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+# Compiling takes about a minute. Below this much work in the whole run, it doesn't win that back.
+_FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 5e16}
+
+
+def choose_device(config: Config) -> torch.device:
+    if config.runtime.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("runtime.device: cuda was asked for, but PyTorch sees no GPU")
+    if config.runtime.device != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def choose_precision(config: Config, device: torch.device) -> str:
+    if config.train.precision != "auto":
+        return config.train.precision
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    # Without matrix units for it, bf16 is slower than fp32 on a CPU, by 9 times with AVX2.
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return "bf16" if capabilities.get("amx_bf16") else "fp32"
+
+
+def choose_micro_batch_tokens(config: Config, device: torch.device) -> int:
+    asked = config.runtime.micro_batch_tokens
+    return _MICRO_BATCH_TOKENS[device.type] if asked == "auto" else asked
+
+
+def choose_compile(config: Config, device: torch.device, run_flops: float) -> bool:
+    asked = config.runtime.compile
+    if not (run_flops > _FLOPS_WORTH_COMPILING[device.type] if asked == "auto" else asked):
+        return False
+    try:
+        torch.compile(lambda x: x * 2 + 1)(torch.ones(8, device=device))
+    except Exception as error:  # a missing C++ compiler, header or Triton each fail in their own way
+        log.warning(f"Training without compilation: torch.compile doesn't work here ({brief(error)})")
+        return False
+    return True

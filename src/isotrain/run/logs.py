@@ -1,0 +1,63 @@
+"""Where messages go: ours to the terminal and `train.log`, the libraries' to `train.log` alone."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from isotrain.terminal import log, printable, say
+
+_LIBRARIES = ["transformers", "peft", "datasets", "huggingface_hub", "py.warnings"]
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(f"warning: {record.getMessage()}", "yellow")
+        else:
+            say(record.getMessage())
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextmanager
+def _routed(logger: logging.Logger, handlers: list[logging.Handler], level: int) -> Iterator[None]:
+    before = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = handlers, False
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before[:2]
+        logger.setLevel(before[2])
+
+
+@contextmanager
+def logging_session() -> Iterator[Callable[[Path], None]]:
+    """Yields a function that names the log file. Earlier messages wait, so bad input leaves no folder behind."""
+    from transformers.utils import logging as transformers_logging
+
+    waiting = MemoryHandler(sys.maxsize, flushLevel=logging.NOTSET)
+    with ExitStack() as stack:
+        if transformers_logging.is_progress_bar_enabled():
+            stack.callback(transformers_logging.enable_progress_bar)
+            transformers_logging.disable_progress_bar()
+        logging.captureWarnings(True)
+        stack.callback(logging.captureWarnings, False)
+        stack.enter_context(_routed(log, [_Terminal(logging.INFO), waiting], logging.DEBUG))
+        for name in _LIBRARIES:
+            stack.enter_context(_routed(logging.getLogger(name), [waiting], logging.WARNING))
+
+        def write_to(path: Path) -> None:
+            file = logging.FileHandler(path, encoding="utf-8")
+            file.setFormatter(_PrintableFormatter("%(asctime)s %(name)s: %(message)s"))
+            stack.callback(file.close)
+            waiting.setTarget(file)
+            waiting.flush()
+
+        yield write_to

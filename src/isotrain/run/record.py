@@ -1,0 +1,62 @@
+"""What a run tells of itself as it goes: metrics, samples, progress and the summary."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from isotrain.run.folder import RunFolder
+from isotrain.run.progress import StepProgress
+from isotrain.terminal import log
+
+
+def describe_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+
+
+def describe_sample(sample: Mapping[str, str]) -> str:
+    """Labelled lines. A long value shows its two ends; `samples.jsonl` has all of it."""
+    shortened = {name: text if len(text) <= 400 else f"{text[:190]} ... {text[-190:]}" for name, text in sample.items()}
+    return "\n".join(f"{name:>11}: " + text.strip().replace("\n", "\n" + " " * 13) for name, text in shortened.items())
+
+
+class Record:
+    def __init__(self, folder: RunFolder, progress: StepProgress, facts: Mapping[str, Any]) -> None:
+        self.folder, self._progress = folder, progress
+        self.summary: dict[str, Any] = {"status": "running", "step": 0, "best_step": None, **facts}
+        self.summary |= {"tokens": 0, "seconds": 0.0, "skipped_steps": 0}
+        self.best_score = math.inf
+        folder.write_summary(self.summary)
+
+    @property
+    def best_step(self) -> int | None:
+        return self.summary["best_step"]
+
+    def update(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self.folder.append(self.folder.metrics, {"step": step, **metrics})
+        self.summary |= {"step": step, "loss": metrics["loss"], "peak_bytes": metrics["peak_bytes"]}
+        for name in ("tokens", "seconds"):
+            self.summary[name] += metrics[name]
+        if metrics.get("skipped"):
+            self.summary["skipped_steps"] += 1
+            values = {name: metrics[name] for name in ("loss", "grad_norm", "loss_scale") if name in metrics}
+            log.warning(f"step {step} was not finite and changed no weight: {describe_metrics(values)}")
+        self._progress.show(step, metrics)
+
+    def evaluation(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, str]]) -> None:
+        when = f"After step {step}" if step else "Before training"
+        if metrics:
+            self.folder.append(self.folder.metrics, {"step": step, **metrics})
+        if metrics or samples:
+            log.info(f"{when}: {describe_metrics(metrics)}")
+        for sample in samples:
+            self.folder.append(self.folder.samples, {"step": step, **sample})
+            log.info(describe_sample(sample) + "\n")
+
+    def new_best(self, step: int, score: float, metrics: Mapping[str, float]) -> None:
+        self.best_score = score
+        self.summary |= {"best_step": step, "best": dict(metrics)}
+        self.folder.write_summary(self.summary)
+
+    def close(self, status: str) -> None:
+        self.summary["status"] = status
+        self.folder.write_summary(self.summary)

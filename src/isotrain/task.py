@@ -1,0 +1,83 @@
+"""What the loop needs of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from isotrain.config import Config, Split
+from isotrain.data.examples import Draw, Examples
+
+Sums = dict[str, Tensor]
+# Runs the module on a batch without gradients: (batch, its draws, the precision to compute in) -> sums.
+Rehearse = Callable[[Any, Sequence[Draw], torch.dtype], Sums]
+
+
+class Task(ABC):
+    """A model, its examples and a summed loss. Only `examples` and `build` must be written."""
+
+    #: The most samples that one forward pass can take, if there is a limit.
+    max_samples: int | None = None
+    #: The metric, lower being better, that chooses the best model.
+    best_by = "val_loss"
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abstractmethod
+    def examples(self, split: Split) -> Examples | None:
+        """The data of a split, or None if there is none. Called before `build`."""
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The module that is trained, on the CPU. Its `forward(batch)` returns sums over the batch, never means.
+
+        The sum under "loss" is divided by the weight of the whole step and minimised; the others reach `metrics`.
+        Parameters may be on the meta device; `initialize` then gives them their values.
+        """
+
+    def initialize(self, module: nn.Module) -> None:
+        """Fill the parameters that `build` left on the meta device. Called children first, seeded by module name."""
+        reset = getattr(module, "reset_parameters", None)
+        if reset is not None:
+            reset()
+
+    def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The repeated layers by name: the units that are recomputed and compiled."""
+        return dict(_members_of_outermost_lists(model, ""))
+
+    def prove(self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
+        """Compare any fast path with the stock one, in each precision, and choose. The result joins the summary."""
+        return {}
+
+    def flops(self, model: nn.Module, sizes: Sequence[int], weight: float) -> float:
+        """The useful floating-point operations of training on samples of these sizes and this total weight."""
+        return sum(sizes) * sum(p.numel() * (6 if p.requires_grad else 4) for p in model.parameters())
+
+    def metrics(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
+        """Validation metrics from the sums over the whole set."""
+        return {f"val_{name}": total / weight for name, total in sums.items()}
+
+    def samples(self, model: nn.Module, examples: Examples) -> list[dict[str, str]]:
+        """What the model makes of the first `eval.samples` examples."""
+        return []
+
+    def exported_names(self, model: nn.Module) -> list[str]:
+        """The entries of the state dict that `export` needs."""
+        return list(model.state_dict())
+
+    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write the model in the form that its own ecosystem loads. `weights` are whole, on the CPU, in fp32."""
+        save_file({name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors")
+
+
+def _members_of_outermost_lists(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield prefix + name, child
+        else:
+            yield from _members_of_outermost_lists(child, f"{prefix}{name}.")

@@ -1,0 +1,93 @@
+"""The transformers config of the model that a run names, with the user's overrides checked and applied."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from isotrain.config import Model
+from isotrain.errors import UserError, brief, suggest
+
+
+def load_architecture(settings: Model) -> Any:
+    key = "model.name" if settings.type is None else "model.type"
+    stock = _stock_config(settings)
+    known = {*stock.to_dict(), *stock.attribute_map}
+    for name in settings.overrides:
+        if name not in known:
+            raise UserError(f"model.overrides.{name}: {stock.model_type} has no such setting{suggest(name, known)}")
+    if settings.overrides.get("output_router_logits"):
+        raise UserError("model.overrides.output_router_logits: set model.router_loss instead")
+    remote = settings.trust_remote_code and "AutoModelForCausalLM" in getattr(stock, "auto_map", {})
+    if stock.is_encoder_decoder or not (remote or type(stock) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise UserError(f"{key}: {settings.name or settings.type} ({stock.model_type}) is not a causal language model")
+    if getattr(stock, "quantization_config", None):
+        raise UserError(f"{key}: {settings.name} is quantised; train its unquantised version")
+    architecture = _with_overrides(stock, settings) if settings.overrides else stock
+    if getattr(architecture, "is_decoder", None) is False and architecture.model_type.endswith(("bert", "berta")):
+        raise UserError(f"{key}: {architecture.model_type} sees ahead unless model.overrides.is_decoder is true")
+    return architecture
+
+
+def _stock_config(settings: Model) -> Any:
+    if settings.type is not None:
+        if settings.type not in CONFIG_MAPPING:
+            raise UserError(
+                f"model.type: unknown type {settings.type!r}{suggest(settings.type, CONFIG_MAPPING.keys())}"
+            )
+        return CONFIG_MAPPING[settings.type]()
+    name = settings.name
+    if name is None:
+        raise UserError("model.name: required (a hub name or a folder), unless model.type makes a fresh model")
+    folder = Path(name)
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        base = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8")).get("base_model_name_or_path")
+        raise UserError(f"model.name: {name} is an adapter; set it as model.lora.adapter, with model.name={base}")
+    if not folder.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise UserError(f"model.name: no such folder: {name}")
+    try:
+        return AutoConfig.from_pretrained(
+            name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except Exception as error:  # the hub's errors, JSON's, and each config class's own
+        if "trust_remote_code" in str(error):
+            raise UserError(f"model.name: {name} brings its own code; model.trust_remote_code=true runs it") from None
+        place = "the folder" if folder.exists() else "no folder has that name, and the hub can't serve"
+        problem = f"can't load a model from {place} {name}" if folder.exists() else f"{place} {name!r}"
+        hint = f"; for fresh weights, write model.type={name}" if name in CONFIG_MAPPING else ""
+        raise UserError(f"model.name: {problem} ({brief(error)}){hint}") from None
+
+
+def _with_overrides(stock: Any, settings: Model) -> Any:
+    """Built anew, not edited, so that the class checks the values and derives what follows from them."""
+    overrides = {stock.attribute_map.get(name, name): value for name, value in settings.overrides.items()}
+    values = {} if settings.type is not None else stock.to_dict()
+    layers = overrides.get("num_hidden_layers")
+    if values.get("layer_types") and isinstance(layers, int):
+        values["layer_types"] = (values["layer_types"] * layers)[:layers]
+    for name, value in overrides.items():
+        values[name] = values[name] | value if isinstance(values.get(name), dict) and isinstance(value, dict) else value
+    try:
+        return type(stock).from_dict(values)
+    except Exception as error:
+        raise UserError(f"model.overrides: {' '.join(str(error).split())[:300]}") from None
+
+
+def position_limit(architecture: Any) -> int | None:
+    text = architecture.get_text_config()
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def fit_to_tokenizer(architecture: Any, tokenizer: Any, settings: Model) -> None:
+    """A bare type's vocabulary and special tokens are those of some other tokenizer; take ours, unless overridden."""
+    values = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
+    }
+    for name, value in values.items():
+        if name not in settings.overrides:
+            setattr(architecture.get_text_config(), name, value)

@@ -1,0 +1,45 @@
+"""Token sequences, and how they lie end to end in a batch with no padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isotrain.dropout import token_rows
+
+
+class Tokens(NamedTuple):
+    """`targets[i]` says that token i is to be predicted, never the first. The last answer starts at `answer`."""
+
+    ids: NDArray[np.int32]
+    targets: NDArray[np.bool_]
+    answer: int
+
+
+class TokenBatch(NamedTuple):
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], from 0 in each sample
+    rows: Tensor  # [tokens], the keys of dropout
+    predictors: Tensor  # [targets], the places in `ids` that are followed by a target
+    labels: Tensor  # [targets]
+    bounds: Tensor  # [samples + 1]
+    lengths: list[int]
+    itemised: bool = False  # asks for each target's loss beside the sums
+
+
+def pack(samples: Sequence[Tokens], keys: Sequence[int]) -> TokenBatch:
+    lengths = [len(sample.ids) for sample in samples]
+    ids = torch.from_numpy(np.concatenate([sample.ids for sample in samples]).astype(np.int64))
+    targets = torch.from_numpy(np.flatnonzero(np.concatenate([sample.targets for sample in samples])))
+    return TokenBatch(
+        ids=ids,
+        positions=torch.cat([torch.arange(length) for length in lengths]),
+        rows=torch.cat([token_rows(key, length) for key, length in zip(keys, lengths, strict=True)]),
+        predictors=targets - 1,
+        labels=ids[targets],
+        bounds=torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32),
+        lengths=lengths,
+    )

@@ -1,0 +1,58 @@
+"""Finds the assistant's replies in a conversation that an unmodified chat template has rendered.
+
+Templates rewrite turns (they trim them, or drop earlier reasoning), so neither searching for a reply nor rendering a
+prefix of the conversation is safe. Instead the whole conversation is rendered again with one reply replaced by a mark:
+what differs is that reply, as the template wrote it.
+"""
+
+import re
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any
+
+Message = dict[str, Any]
+
+_MARK = "\U000f0001\U000f0002"  # private-use characters
+
+
+class Chat:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+        names = sorted((name for name in added if name.strip()), key=len, reverse=True)
+        self._closing_token = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
+
+        question = [{"role": "user", "content": "?"}]
+        asked, prompted = self.render(question), self.render(question, prompt=True)
+        before, _, after = self.render([*question, {"role": "assistant", "content": _MARK}]).partition(_MARK)
+        # What opens a reply: the part of the generation prompt that a finished reply is written after, too.
+        self._opening = commonprefix([prompted, before])[len(commonprefix([asked, prompted])) :]
+        self._closing_text = after.rstrip()
+        closing = self._closing_token.match(after)
+        #: The token that ends a reply, if the template uses a single one.
+        self.end_of_turn: int | None = added[closing[1]] if closing else None
+
+    def render(self, messages: Sequence[Message], prompt: bool = False, tools: Any = None) -> str:
+        return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=prompt)
+
+    def replies(self, messages: Sequence[Message], tools: Any = None) -> tuple[str, list[tuple[int, int]]]:
+        """The rendered text, and the character span of each reply with the token that ends it."""
+        text, spans = self.render(messages, tools=tools), [(0, 0)]
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            marked = [*messages[:turn], {"role": "assistant", "content": _MARK}, *messages[turn + 1 :]]
+            before, mark, after = self.render(marked, tools=tools).partition(_MARK)
+            if not mark:  # the template leaves this turn out
+                continue
+            start = len(commonprefix([text, before]))
+            end = len(text) - len(commonprefix([text[start:][::-1], after[::-1]]))
+            # The model writes all that follows the opening, such as a <think> tag that the template supplies.
+            if self._opening and (opened := text.rfind(self._opening, spans[-1][1], start)) >= 0:
+                start = opened + len(self._opening)
+            if closing := self._closing_token.match(text, end):
+                end = closing.end()
+            elif text.startswith(self._closing_text, end):
+                end += len(self._closing_text)
+            spans.append((start, end))
+        return text, spans[1:]

@@ -1,0 +1,215 @@
+"""From rows to token sequences with their targets marked."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import numpy as np
+from jinja2 import TemplateError
+
+from isotrain.config import Data
+from isotrain.data.examples import RowCounts
+from isotrain.data.tables import Row
+from isotrain.errors import UserError, brief
+from isotrain.tasks.text.batch import Tokens
+from isotrain.tasks.text.chat import Chat, Message
+
+COLUMNS = ("prompt", "completion", "label", "messages", "tools", "text")
+# A schema's name, and the columns that show it, in order of preference.
+_SCHEMAS = [
+    ("chat", {"messages"}),
+    ("completion", {"prompt", "completion"}),
+    ("completion", {"prompt", "label"}),
+    ("text", {"text"}),
+]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROWS_AT_ONCE = 256
+
+
+def schema_of(row: Row) -> str:
+    for name, columns in _SCHEMAS:
+        if columns <= set(row.values) and (name != "text" or "prompt" not in row.values):
+            return name
+    if "prompt" in row.values:
+        raise row.error("completion", f"missing, and so is 'label' (this row has: {', '.join(row.columns)})")
+    raise UserError(
+        f"{row.place}: expected the columns prompt with completion or label, or messages, or text; "
+        f"found {', '.join(row.columns) or 'none'}"
+    )
+
+
+class _Marked(NamedTuple):
+    """Text with the character spans that the model is to write."""
+
+    row: Row
+    text: str
+    spans: list[tuple[int, int]]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, settings: Data, vocabulary: int) -> None:
+        assert settings.max_length is not None
+        self.tokenizer, self.settings, self.vocabulary = tokenizer, settings, vocabulary
+        self.max_length = settings.max_length
+
+    @cached_property
+    def chat(self) -> Chat:
+        try:
+            return Chat(self.tokenizer)
+        except (TemplateError, ValueError) as error:
+            raise UserError(f"data.chat_template: the template fails on a question and a reply: {error}") from None
+
+    def encode(self, schema: str, rows: Iterable[Row], counts: RowCounts) -> Iterator[Tokens]:
+        if schema == "text":
+            return self._blocks(self._tokenise((self._document(row) for row in rows), counts, finish=True), counts)
+        marked = map(self._conversation if schema == "chat" else self._completion, rows)
+        return self._fitted(self._tokenise(marked, counts, finish=schema != "chat"), counts)
+
+    def prompt_ids(self, schema: str, prompt: str) -> list[int]:
+        """A prompt as training would have tokenised it."""
+        if schema == "chat":
+            text = self.chat.render([{"role": "user", "content": prompt}], prompt=True)
+            return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        ids, continued, stripped = self.tokenizer([prompt, prompt + "a", prompt.rstrip(" ")])["input_ids"]
+        if ids[-1:] == [self.tokenizer.eos_token_id]:  # added by the tokenizer
+            ids, stripped = ids[:-1], stripped[:-1]
+        # In training, a final space belonged to the first token of the answer.
+        return (ids if continued[: len(ids)] == ids else stripped) or [self.tokenizer.eos_token_id]
+
+    def _document(self, row: Row) -> _Marked:
+        return _Marked(row, row.text("text"), [])
+
+    def _completion(self, row: Row) -> _Marked:
+        prompt = row.text("prompt")
+        text = prompt + row.text("label" if "label" in row.values and "completion" not in row.values else "completion")
+        return _Marked(row, text, [(len(prompt), len(text))])
+
+    def _conversation(self, row: Row) -> _Marked:
+        messages = _structured(row, "messages", row.required("messages"))
+        if not isinstance(messages, list):
+            raise row.error("messages", "expected a list of objects with role and content")
+        checked = [_message(row, f"messages[{turn}]", message) for turn, message in enumerate(messages)]
+        if not checked:
+            return _Marked(row, "", [])
+        try:
+            return _Marked(row, *self.chat.replies(checked, _structured(row, "tools", row.values.get("tools") or None)))
+        except (TemplateError, TypeError, ValueError) as error:
+            raise row.error("messages", f"the chat template refuses it: {brief(error)}") from None
+
+    def _tokenise(self, texts: Iterator[_Marked], counts: RowCounts, finish: bool) -> Iterator[tuple[_Marked, Tokens]]:
+        """With `finish`, the tokenizer adds its special tokens and one EOS follows; a chat template has its own."""
+        eos, offsets = self.tokenizer.eos_token_id, self.tokenizer.is_fast
+        while group := list(islice(texts, _ROWS_AT_ONCE)):
+            counts.read += len(group)
+            encoded = self.tokenizer(
+                [marked.text for marked in group],
+                add_special_tokens=finish,
+                return_offsets_mapping=offsets,
+                return_attention_mask=False,
+                verbose=False,
+            )
+            for number, marked in enumerate(group):
+                ids = encoded["input_ids"][number]
+                if offsets:
+                    bounds = _bounds_by_offsets(encoded["offset_mapping"][number], marked.spans)
+                else:
+                    bounds = self._bounds_by_prefixes(ids, marked, finish)
+                if finish and ids[-1:] != [eos]:
+                    ids = [*ids, eos]
+                if max(ids, default=0) >= self.vocabulary:
+                    raise UserError(
+                        f"{marked.row.place}: token {max(ids)} is outside the model's vocabulary of {self.vocabulary}; "
+                        "model.tokenizer must fit the model"
+                    )
+                targets = np.zeros(len(ids), dtype=bool)
+                for first, last in bounds:
+                    targets[first:last] = True
+                targets[-1:] |= finish
+                targets |= self.settings.train_on_prompt and bool(bounds)
+                targets[:1] = False
+                answer = min(bounds[-1][0], len(ids) - 1) if bounds else 0
+                yield marked, Tokens(np.array(ids, dtype=np.int32), targets, answer)
+
+    def _bounds_by_prefixes(self, ids: list[int], marked: _Marked, finish: bool) -> list[tuple[int, int]]:
+        """For tokenizers without offsets: a token is before a boundary if the text up to there has it too."""
+
+        def shared(end: int) -> tuple[int, int]:
+            prefix = self.tokenizer(marked.text[:end], add_special_tokens=finish, verbose=False)["input_ids"]
+            return len(commonprefix([ids, prefix])), len(prefix)
+
+        bounds = []
+        for start, end in marked.spans:
+            whole, written = shared(end)
+            bounds.append((shared(start)[0], whole + (whole < written)))
+        return bounds
+
+    def _fitted(self, samples: Iterable[tuple[_Marked, Tokens]], counts: RowCounts) -> Iterator[Tokens]:
+        limit = self.max_length
+        for marked, (ids, targets, answer) in samples:
+            if not targets.any():
+                counts.dropped["nothing to predict"] += 1
+            elif len(ids) <= limit:
+                yield Tokens(ids, targets, answer)
+            elif self.settings.overlong == "error":
+                raise UserError(f"{marked.row.place}: {len(ids)} tokens, but data.max_length is {limit}")
+            elif self.settings.overlong == "drop":
+                counts.dropped["longer than data.max_length"] += 1
+            elif not targets[:limit].any():
+                counts.dropped["no target within data.max_length"] += 1
+            else:
+                counts.shortened += 1
+                yield Tokens(ids[:limit], targets[:limit], answer if answer < limit else int(targets.argmax()))
+
+    def _blocks(self, documents: Iterable[tuple[_Marked, Tokens]], counts: RowCounts) -> Iterator[Tokens]:
+        def block(ids: Any) -> Tokens:
+            return Tokens(ids, np.arange(len(ids)) > 0, min(32, len(ids) // 2))
+
+        rest = np.empty(0, dtype=np.int32)
+        for marked, tokens in documents:
+            if not marked.text.strip():
+                counts.dropped["empty text"] += 1
+                continue
+            rest = np.concatenate([rest, tokens.ids])
+            whole = len(rest) - len(rest) % self.max_length
+            yield from map(block, rest[:whole].reshape(-1, self.max_length))
+            rest = rest[whole:]
+        if len(rest) > 1:  # a block's first token is never a target, so a lone EOS has nothing to teach
+            yield block(rest)
+
+
+def _bounds_by_offsets(offsets: Sequence[tuple[int, int]], spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The range of tokens that reach into each span. One that straddles its start is a target."""
+    if not spans:
+        return []
+    # Tokens that the tokenizer adds have the offsets (0, 0), also at the end.
+    ends = np.maximum.accumulate(np.array([end for _, end in offsets], dtype=np.int64))
+    return [(int(ends.searchsorted(start, "right")), _past(ends, end) if end > start else 0) for start, end in spans]
+
+
+def _past(ends: Any, end: int) -> int:
+    """One past the last token that starts before `end`. The bytes of one character all end at the same offset."""
+    inside = int(ends.searchsorted(end, "right"))
+    return inside if inside and ends[inside - 1] == end else inside + 1
+
+
+def _structured(row: Row, field: str, value: object) -> Any:
+    """A table holds lists as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise row.error(field, "expected a list, got text that is not JSON") from None
+
+
+def _message(row: Row, field: str, message: object) -> Message:
+    if not isinstance(message, dict):
+        raise row.error(field, "expected an object with role and content")
+    if message.get("role") not in _ROLES:
+        raise row.error(f"{field}.role", f"expected one of {', '.join(_ROLES)}, got {message.get('role')!r}")
+    given = {key: value for key, value in message.items() if value is not None}  # Parquet fills absent keys with null
+    content = given.get("content", "" if "tool_calls" in given else None)
+    return given | {"content": row.checked_text(f"{field}.content", content)}

@@ -1,0 +1,109 @@
+"""LoRA through PEFT: a new adapter, or one to go on with."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+
+from isotrain.config import Lora
+from isotrain.errors import UserError, brief, suggest
+from isotrain.keys import derive, seeded
+
+_DEFAULT_RANK = 8
+
+
+def resolve_lora(settings: Lora) -> Lora:
+    """Every setting filled in, from the defaults or from the adapter, which a given setting must not contradict."""
+    if settings.adapter is None:
+        rank = settings.rank or _DEFAULT_RANK
+        return Lora(
+            rank=rank, alpha=settings.alpha or 2 * rank, dropout=settings.dropout or 0, targets=settings.targets
+        )
+    stored = _stored_config(settings.adapter)
+    targets = None if isinstance(stored.target_modules, str) else sorted(stored.target_modules or []) or None
+    given_targets = settings.targets and sorted(settings.targets)
+    for key, given, own in [
+        ("rank", settings.rank, stored.r),
+        ("alpha", settings.alpha, stored.lora_alpha),
+        ("targets", given_targets, targets),
+    ]:
+        if given is not None and given != own:
+            raise UserError(f"model.lora.{key}: {given}, but the adapter has {own}; leave the key out")
+    dropout = stored.lora_dropout if settings.dropout is None else settings.dropout
+    return Lora(rank=stored.r, alpha=stored.lora_alpha, dropout=dropout, targets=targets, adapter=settings.adapter)
+
+
+def _stored_config(adapter: str) -> Any:
+    try:
+        stored = PeftConfig.from_pretrained(adapter)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise UserError(f"model.lora.adapter: can't load {adapter}: {brief(error)}") from None
+    if not isinstance(stored, LoraConfig) or getattr(stored, "alora_invocation_tokens", None):
+        raise UserError(f"model.lora.adapter: {adapter} is not an ordinary LoRA adapter")
+    return stored
+
+
+def add_adapter(network: Any, settings: Lora, trained_tokens: list[int], seed: int) -> Any:
+    """Put LoRA layers into `network`. The rows of `trained_tokens` in its embedding and output layer train too."""
+    if settings.adapter is not None:
+        return _continue_adapter(network, settings, trained_tokens)
+    names = {module: name for name, module in network.named_modules()}
+    for target in settings.targets or []:
+        if not any(f".{name}".endswith(f".{target}") for name in names.values()):
+            layers = {name.rpartition(".")[2] for module, name in names.items() if _is_matrix(module)}
+            hint = suggest(target, layers) or f"; it has {', '.join(sorted(layers))}"
+            raise UserError(f"model.lora.targets: the model has no layer named {target!r}{hint}")
+    tokens = None
+    if trained_tokens:
+        embedding, head = network.get_input_embeddings().float(), network.get_output_embeddings().float()
+        tied = embedding.weight is head.weight  # PEFT then follows the tie itself
+        tokens = {names[layer]: trained_tokens for layer in ([embedding] if tied else [embedding, head])}
+    assert settings.alpha is not None
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=int(settings.alpha) if settings.alpha == int(settings.alpha) else settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=settings.targets or "all-linear",
+        trainable_token_indices=tokens,
+    )
+    try:
+        adapted = get_peft_model(network, config)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"model.lora.targets: {brief(error)}") from None
+    _raise_to_fp32(adapted)
+    for name, module in network.named_modules():
+        if isinstance(module, LoraLayer):
+            with seeded(derive(seed, "weights", name)):
+                module.reset_lora_parameters("default", True)
+    return adapted
+
+
+def _is_matrix(module: torch.nn.Module) -> bool:
+    return any(parameter.ndim == 2 for parameter in module.parameters(recurse=False))
+
+
+def _raise_to_fp32(adapted: Any) -> None:
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+def _continue_adapter(network: Any, settings: Lora, trained_tokens: list[int]) -> Any:
+    assert settings.adapter is not None
+    config = _stored_config(settings.adapter)
+    config.lora_dropout = settings.dropout
+    if trained_tokens and not (config.trainable_token_indices or config.modules_to_save):
+        raise UserError("model.new_tokens: the adapter trains no embeddings; merge it and start a new one")
+    try:
+        adapted = PeftModel.from_pretrained(network, settings.adapter, config=config, is_trainable=True)
+        _raise_to_fp32(adapted)
+        # Again: the first time, a 16-bit base may have rounded them, and nothing said what was missing.
+        report = adapted.load_adapter(settings.adapter, "default", is_trainable=True, torch_device="cpu")
+    except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
+        raise UserError(f"model.lora.adapter: {settings.adapter} doesn't fit the model: {brief(error)}") from None
+    if wrong := [*report.missing_keys, *report.unexpected_keys]:
+        raise UserError(f"model.lora.adapter: {settings.adapter} and the model disagree about {wrong[0]}")
+    return adapted

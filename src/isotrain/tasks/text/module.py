@@ -1,0 +1,94 @@
+"""The module that is trained: a stock causal language model that returns its summed loss."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.dropout import KeyedDropout
+from isotrain.task import Sums
+from isotrain.tasks.text.attention import PACKED, Packing, Unsupported, packed
+from isotrain.tasks.text.batch import TokenBatch
+from isotrain.tasks.text.head import LogitMap, chunked_score, score, summed_loss
+
+
+class LanguageModel(nn.Module):
+    """On the plain path, a batch is one sample and gets the stock forward pass. On the fast path, samples lie end to
+    end, each attends to itself alone, and only the places before a target reach the output layer."""
+
+    def __init__(self, network: Any, router_loss: float | None) -> None:
+        super().__init__()
+        self.network: Any = network
+        self.router_loss = router_loss
+        self.logit_map = LogitMap()
+        self.fast = False
+        self.vocabulary: int = network.config.get_text_config().vocab_size
+        self._stock_attention = network.config._attn_implementation
+
+    def use_fast_path(self, fast: bool) -> None:
+        if fast != self.fast:
+            self.network.set_attn_implementation(PACKED if fast else self._stock_attention)
+            self.fast = fast
+
+    def forward(self, batch: TokenBatch) -> Sums:
+        training = self.training and torch.is_grad_enabled()
+        options = {"use_cache": False} | ({"output_router_logits": True} if self.router_loss and training else {})
+        dropout = KeyedDropout.current()
+        with dropout.keyed_by(batch.rows, axis=-2) if dropout else nullcontext():
+            if self.fast:
+                hidden, output = self._hidden_states(batch, options)
+            else:
+                output = self.network(input_ids=batch.ids[None], **options)
+        if not self.fast:
+            losses, hits = score(output.logits[0, batch.predictors], batch.labels)
+        else:
+            head = self.network.get_output_embeddings()
+            arguments = head, self.logit_map, hidden.index_select(0, batch.predictors), batch.labels, self.vocabulary
+            losses, hits = (summed_loss(*arguments), None) if training else chunked_score(*arguments)  # type: ignore[assignment]
+        if not training:
+            sums = {"loss": losses.sum(dtype=torch.float64), "correct": hits.sum()}
+            return sums | ({"losses": losses} if batch.itemised else {})
+        balance = self.router_loss * output.aux_loss * len(batch.labels) if self.router_loss else 0
+        return {"loss": losses.sum() + balance}
+
+    def _hidden_states(self, batch: TokenBatch, options: dict[str, bool]) -> tuple[Tensor, Any]:
+        """Runs the stock forward pass, takes what it hands to its output layer, and leaves that layer no work."""
+        taken: list[Tensor] = []
+
+        def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            taken.append(arguments[0])
+            return arguments[0][..., :0, :].detach()
+
+        hook = self.network.get_output_embeddings().register_forward_pre_hook(take)
+        try:
+            with packed(Packing(batch.lengths, batch.bounds)):
+                output = self.network(
+                    input_ids=batch.ids[None],
+                    position_ids=batch.positions[None],
+                    # With a mask given, transformers doesn't search the positions for packed samples itself.
+                    attention_mask=torch.ones_like(batch.ids)[None],
+                    **options,
+                )
+        finally:
+            hook.remove()
+        if len(taken) != 1:
+            raise Unsupported("it doesn't call its output layer once")
+        return taken[0].flatten(0, -2), output
+
+    def generate(self, ids: Tensor, max_new_tokens: int, temperature: float) -> list[int]:
+        """The continuation of one prompt, through the stock `generate`."""
+        fast = self.fast
+        self.use_fast_path(False)
+        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        try:
+            output = self.network.generate(
+                input_ids=ids[None],
+                attention_mask=torch.ones_like(ids)[None],
+                max_new_tokens=max_new_tokens,
+                use_cache=True,
+                **sampling,
+            )
+        finally:
+            self.use_fast_path(fast)
+        return output[0, len(ids) :].tolist()

@@ -1,0 +1,118 @@
+"""Decides whether a model may take the fast path, by comparing it with the model's stock forward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isotrain.data.examples import Draw
+from isotrain.errors import brief
+from isotrain.keys import derive, random_words
+from isotrain.task import Rehearse
+from isotrain.tasks.text.attention import PACKED, Unsupported
+from isotrain.tasks.text.batch import Tokens, pack
+from isotrain.tasks.text.head import LogitMap
+from isotrain.tasks.text.module import LanguageModel
+
+_LENGTHS = [13, 6, 19]
+# The error allowed in the targets' losses, as a share of their spread. Rounding stays several times below it.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+def choose_path(
+    model: LanguageModel, rehearse: Rehearse, precisions: Sequence[torch.dtype], longest: int
+) -> str | None:
+    """Put the model on the fast path, or return why it stays on the plain one."""
+    try:
+        _check_what_a_probe_cannot_see(model.network, longest)
+        probe = _Probe(model, rehearse, longest)
+        model.use_fast_path(True)
+        if model.network.config._attn_implementation != PACKED:
+            raise Unsupported("its attention doesn't go through the attention interface of transformers")
+        model.logit_map = probe.measure_logit_map(precisions[0])
+        for dtype in precisions:
+            probe.compare(dtype)
+    except Unsupported as reason:
+        model.use_fast_path(False)
+        return str(reason)
+    return None
+
+
+def _check_what_a_probe_cannot_see(network: Any, longest: int) -> None:
+    config = network.config.get_text_config()
+    # These can start with zero weights, or nearly, and leak between samples only once they have been trained.
+    if kinds := sorted(set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}):
+        raise Unsupported(f"it has layers of type {', '.join(kinds)}")
+    if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in network.get_decoder().modules()):
+        raise Unsupported("its convolutional or recurrent layers would carry state from one sample to the next")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise Unsupported("attn_temperature_tuning depends on a token's place in the batch")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        # `dynamic` scaling starts beyond the model's position limit, which no sample exceeds.
+        if settings.get("rope_type") == "longrope" and longest > settings["original_max_position_embeddings"]:
+            raise Unsupported("longrope scales positions by the longest sample of the batch")
+    if network.get_output_embeddings() is None:
+        raise Unsupported("it has no separate output layer")
+
+
+class _Probe:
+    """A few short samples of random tokens, with dropout on, so that its masks are compared too."""
+
+    def __init__(self, model: LanguageModel, rehearse: Rehearse, longest: int) -> None:
+        self.model, self.rehearse = model, rehearse
+        self.draws = [Draw(index, derive("probe", index)) for index in range(len(_LENGTHS))]
+        self.samples = [self._sample(index, min(length, longest)) for index, length in enumerate(_LENGTHS)]
+
+    def _sample(self, name: int | str, length: int) -> Tokens:
+        ids = random_words(derive("probe tokens", name), length) % self.model.vocabulary
+        return Tokens(ids.astype(np.int32), np.arange(length) > 0, 0)
+
+    def _losses(self, samples: Sequence[Tokens], draws: Sequence[Draw], dtype: torch.dtype, fast: bool) -> Tensor:
+        self.model.use_fast_path(fast)
+        batch = pack(samples, [draw.key for draw in draws])._replace(itemised=True)
+        try:
+            return self.rehearse(batch, draws, dtype)["losses"].double()
+        except (Unsupported, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if not fast:
+                raise
+            raise Unsupported(f"it fails on packed samples ({type(error).__name__}: {brief(error)})") from error
+
+    def measure_logit_map(self, dtype: torch.dtype) -> LogitMap:
+        """Feeds known values to whatever follows the output layer. A cap far above a probe's logits shows too."""
+        network = self.model.network
+        ramp = torch.tensor([2.0**-20, 2.0**60, -300.0, -20.0, -1.0, 0.0, 3.0, 45.0])
+        seen: list[Tensor] = []
+
+        def replace(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
+            return ramp.to(logits.device)[torch.arange(logits.shape[-1]) % len(ramp)].expand(logits.shape).clone()
+
+        with (
+            network.get_output_embeddings().register_forward_hook(replace),
+            network.register_forward_hook(lambda _, __, output: seen.append(output.logits[0, -1].float().cpu())),
+        ):
+            self._losses(self.samples[:1], self.draws[:1], dtype, fast=False)
+        given, got = ramp[torch.arange(len(seen[0])) % len(ramp)], seen[0]
+        logit_map = LogitMap(float(got[0] / given[0]), float(got[1]) if abs(got[1]) < 2**30 else None)
+        if not torch.allclose(logit_map(given), got, rtol=1e-5, atol=0):
+            raise Unsupported("it changes its logits by more than a factor and a soft cap")
+        return logit_map
+
+    def compare(self, dtype: torch.dtype) -> None:
+        alone = zip(self.samples, self.draws, strict=True)
+        stock = torch.cat([self._losses([sample], [draw], dtype, fast=False) for sample, draw in alone])
+        fast = self._losses(self.samples, self.draws, dtype, fast=True)
+        allowed = _TOLERANCE[dtype] * stock.std() + 1e-6 * stock.abs().max()
+        if not (error := (fast - stock).square().mean().sqrt()) <= allowed:
+            raise Unsupported(f"on a probe, its losses are {error:.2g} from the stock ones ({allowed:.2g} is allowed)")
+        if dtype == torch.float32:
+            return
+        # 16-bit rounding could hide a small leak from the check above. Shapes stay equal here, so rounding does too.
+        first = len(self.samples[0].ids)
+        edited = self._losses([self._sample("edited", first), *self.samples[1:]], self.draws, dtype, fast=True)
+        if (edited - fast)[first - 1 :].ne(0).float().mean() > 0.5:
+            raise Unsupported("on a probe, editing one sample changed the losses of another")

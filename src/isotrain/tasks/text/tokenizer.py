@@ -1,0 +1,83 @@
+"""The tokenizer of a run, with its new tokens and its chat template."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from isotrain.config import Config, RandomTokens
+from isotrain.data.cache import content_key
+from isotrain.errors import UserError, brief
+
+# For models without a template. Replies end with the model's own EOS, so there is no new token to learn.
+DEFAULT_CHAT_TEMPLATE = (
+    "{% if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ message['role'] | capitalize }}{{ ':\\n' }}{{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+
+
+def byte_tokenizer() -> Any:
+    """256 bytes and an EOS, for a model that is made from nothing."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
+def load_tokenizer(config: Config) -> Any:
+    tokenizer = _load(config)
+    if tokenizer.eos_token_id is None:
+        raise UserError("model.tokenizer: the tokenizer has no EOS token, so nothing could end a sample")
+    if config.model.new_tokens:
+        tokenizer.add_tokens(config.model.new_tokens, special_tokens=True)
+    if config.data.chat_template is not None:
+        tokenizer.chat_template = _read_template(config.data.chat_template)
+    return tokenizer
+
+
+def _load(config: Config) -> Any:
+    settings = config.model
+    adapter = settings.lora and settings.lora.adapter
+    key, name, revision = "model.name", settings.name, settings.revision
+    if settings.tokenizer is not None:
+        key, name, revision = "model.tokenizer", settings.tokenizer, None
+    elif adapter and (Path(adapter) / "tokenizer_config.json").is_file():
+        key, name, revision = "model.lora.adapter", adapter, None
+    if name is None:
+        return byte_tokenizer()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=settings.trust_remote_code)
+        # Where its files are missing, transformers may return a tokenizer that knows only its special tokens.
+        if set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids) and len(tokenizer) > 16:
+            return tokenizer
+        problem = "it has no vocabulary"
+    except Exception as error:  # the type depends on the tokenizer class that was guessed
+        problem = brief(error)
+    if key == "model.name" and isinstance(config.data.train, RandomTokens):
+        return byte_tokenizer()
+    raise UserError(f"{key}: can't load a tokenizer from {name} ({problem}); model.tokenizer can name another")
+
+
+def _read_template(template: str) -> str:
+    if "{%" in template or "{{" in template:
+        return template
+    try:
+        return Path(template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"data.chat_template: neither a Jinja template nor a file of one ({brief(error)})") from None
+
+
+def fingerprint(tokenizer: Any) -> str:
+    """A hash of all that decides how text becomes tokens."""
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer("A probe: 1 é.")["input_ids"]]
+    return content_key(rules, tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.split_special_tokens)

@@ -1,0 +1,33 @@
+"""What the user sees. Messages and progress go to standard error, results to standard output."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+T = TypeVar("T")
+
+log = logging.getLogger("isotrain")
+messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
+results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text can't steer the terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str, style: str | None = None) -> None:
+    messages.print(printable(text), style=style, soft_wrap=True)
+
+
+def counted(items: Iterable[T], description: str) -> Iterator[T]:
+    """Show a running count while `items` are consumed, if there is a terminal."""
+    columns = SpinnerColumn(), TextColumn("{task.description} {task.completed:,}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal) as progress:
+        yield from progress.track(items, description=description)
