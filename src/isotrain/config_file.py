@@ -151,9 +151,10 @@ def _key_of(error: ErrorDetails, tree: Tree) -> str:
     parts: list[str | int] = []
     node: Any = tree
     for part in error["loc"]:
-        if (isinstance(node, dict) and part in node) or (isinstance(node, list) and isinstance(part, int)):
+        children = dict(enumerate(node)) if isinstance(node, list) else node
+        if isinstance(children, dict) and part in children:
             parts.append(part)
-            node = node[part]
+            node = children[part]
     if error["type"] == "missing":
         parts.append(error["loc"][-1])
     return ".".join(map(str, parts))
@@ -181,7 +182,7 @@ def _explain(errors: list[ErrorDetails], tree: Tree) -> str:
     wanted = dict.fromkeys(
         "a section of keys" if each["type"] == "model_type" else each["msg"].removeprefix("Input should be ")
         for other, each in found
-        if other == key
+        if other == key and each["type"] != "extra_forbidden"
     )
     return f"{key}: expected {' or '.join(wanted)}, got {repr(error['input'])[:80]}"
 

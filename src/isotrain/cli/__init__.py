@@ -1,5 +1,6 @@
 """The command line. torch is imported only once a command has checked its config."""
 
+import io
 import sys
 
 
@@ -9,6 +10,8 @@ def main() -> None:
     from isotrain.memory.allocator import tune_allocator
 
     tune_allocator()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the user a result
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="isotrain")
     except (UserError, TrainingError) as error:

@@ -167,7 +167,7 @@ class Encoder:
         def block(ids: Any) -> Tokens:
             return Tokens(ids, np.arange(len(ids)) > 0, min(32, len(ids) // 2))
 
-        rest = np.empty(0, dtype=np.int32)
+        rest = ending = np.empty(0, dtype=np.int32)
         for marked, tokens in documents:
             if not marked.text.strip():
                 counts.dropped["empty text"] += 1
@@ -175,9 +175,9 @@ class Encoder:
             rest = np.concatenate([rest, tokens.ids])
             whole = len(rest) - len(rest) % self.max_length
             yield from map(block, rest[:whole].reshape(-1, self.max_length))
-            rest = rest[whole:]
-        if len(rest) > 1:  # a block's first token is never a target, so a lone EOS has nothing to teach
-            yield block(rest)
+            rest, ending = rest[whole:], rest[-2:]
+        if len(rest):  # a block's first token is never a target, so a lone EOS takes the token before it along
+            yield block(rest if len(rest) > 1 else ending)
 
 
 def _bounds_by_offsets(offsets: Sequence[tuple[int, int]], spans: list[tuple[int, int]]) -> list[tuple[int, int]]:

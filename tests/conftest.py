@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.tiny import save_model
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["ISOTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(os.environ.get("ISOTRAIN_TEST_DATA", "/nonexistent"))
+    for candidate in (folder / "data", folder):
+        if (candidate / "text").is_dir():
+            return candidate
+    pytest.skip("ISOTRAIN_TEST_DATA names no data folder")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of a family."""
+    folders = {}
+
+    def folder(family="llama", **changes):
+        key = family, repr(changes)
+        if key not in folders:
+            folders[key] = save_model(family, tmp_path_factory.mktemp(family), **changes)
+        return str(folders[key])
+
+    return folder

@@ -1,0 +1,69 @@
+"""What the results should be, by stock transformers and plain PyTorch. Nothing here imports isotrain."""
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def load_stock(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+
+
+def encode(folder, rows):
+    """For each row, its ids and its labels, which are -100 on the prompt."""
+    tokenizer, samples = AutoTokenizer.from_pretrained(folder), []
+    for row in rows:
+        encoded = tokenizer(row["prompt"] + row["completion"], return_offsets_mapping=True)
+        ids = torch.tensor([*encoded["input_ids"], tokenizer.eos_token_id])
+        in_prompt = torch.tensor([end <= len(row["prompt"]) for _, end in encoded["offset_mapping"]] + [False])
+        samples.append((ids, ids.masked_fill(in_prompt, -100)))
+    return samples
+
+
+def logits_and_labels(model, samples):
+    """Of all targets, from the stock forward pass on one sample at a time."""
+    logits = torch.cat([model(input_ids=ids[None]).logits[0, :-1] for ids, _ in samples])
+    labels = torch.cat([labels[1:] for _, labels in samples])
+    return logits[labels != -100].float(), labels[labels != -100]
+
+
+def mean_loss(model, samples):
+    return F.cross_entropy(*logits_and_labels(model, samples))
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def exact_norm(tensors):
+    return sum(tensor.double().square().sum() for tensor in tensors).sqrt().item()
+
+
+def train(model, batches, optimizer, scheduler=None, clip=1.0, after_step=None):
+    """A plain loop. Returns each step's loss and gradient norm."""
+    history = []
+    for samples in batches:
+        loss = mean_loss(model, samples)
+        loss.backward()
+        norm = exact_norm(gradients(model).values())
+        for gradient in gradients(model).values():
+            gradient *= min(1.0, clip / (norm + 1e-6))
+        optimizer.step()
+        optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
+        if after_step:
+            after_step()
+        history.append((loss.item(), norm))
+    return history
+
+
+def gradient_errors(actual, expected):
+    """Relative L2 for each parameter. One whose gradient is truly zero is held to a hundredth of a typical one."""
+    assert actual.keys() == expected.keys()
+    floor = 1e-2 * torch.stack([gradient.norm() for gradient in expected.values()]).median()
+    return {name: float((actual[name].cpu() - g).norm() / g.norm().clamp(min=floor)) for name, g in expected.items()}
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-5):
+    assert {name: error for name, error in gradient_errors(actual, expected).items() if not error <= tolerance} == {}

@@ -1,0 +1,88 @@
+import pytest
+
+from isotrain import UserError, load_config, recipes
+from isotrain.config_file import dump_config
+
+
+def written(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "job.yaml").write_text(text, encoding=encoding)
+    return tmp_path / "job.yaml"
+
+
+@pytest.mark.parametrize("spelling", ["1e-4", "1.0e-4", "0.0001", "1E-4"])
+def test_spellings_of_a_float(spelling, tmp_path):
+    assert load_config(written(tmp_path, f"optimizer: {{lr: {spelling}}}")).optimizer.lr == 1e-4
+    assert load_config({}, [f"optimizer.lr={spelling}"]).optimizer.lr == 1e-4
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimiser.lr=1", "optimiser: unknown key; did you mean optimizer?"),
+        ("train.batchsize=1", "train.batchsize: unknown key; did you mean train.batch_size?"),
+        ("train.lr=1", "train.lr: unknown key; did you mean optimizer.lr?"),
+        ("model.lora.rnak=1", "model.lora.rnak: unknown key; did you mean model.lora.rank?"),
+        ("data.train={hub: a, spilt: b}", "data.train.spilt: unknown key; did you mean data.train.split?"),
+        ("optimizer.groups=[{match: a, rl: 1}]", "optimizer.groups.0.rl: unknown key"),
+        ("optimizer.groups=[{lr: 1}]", "optimizer.groups.0.match: required"),
+        ("data.train={split: b}", "data.train.hub: required"),
+        ("data.train={hub: 3}", "data.train.hub: expected a valid string, got 3"),
+        ("data.train={random_tokens: 1}", "data.train.random_tokens: expected greater than or equal to 2"),
+        ("train.steps=many", "train.steps: expected a valid integer, got 'many'"),
+        ("train.steps=2.5", "train.steps: expected a valid integer"),
+        ("train.batch_size=true", "train.batch_size: expected a valid integer"),
+        ("train.batch_size=0", "train.batch_size: expected greater than 0"),
+        ("train.precision=fp8", "train.precision: expected 'auto'"),
+        ("optimizer.lr=.nan", "optimizer.lr: expected"),
+        ("optimizer.betas=[0.9]", "optimizer.betas: expected"),
+        ("model=gpt2", "model: expected a section of keys, got 'gpt2'"),
+        ("train={steps: 1, epochs: 1}", "set train.steps or train.epochs, not both"),
+        ("optimizer.final_lr=1", "optimizer.final_lr (1) is above optimizer.lr"),
+        ("seed", "seed: an override has the form"),
+        ("seed=[1", "seed: '[1' is not a YAML value"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(UserError) as error:
+        load_config({}, [override])
+    assert str(error.value).startswith(message) and "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2", "line 2.*duplicate key"),
+        ("seed: 1\n  model: x", "line 2"),
+        ("- 1", "a config is a mapping"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_is_named(text, message, tmp_path):
+    with pytest.raises(UserError, match=rf"job\.yaml.*{message}"):
+        load_config(written(tmp_path, text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_stays_text(encoding, tmp_path):
+    config = load_config(written(tmp_path, "model: {new_tokens: ['${oc.env:HOME}', é, '1e5', 'no']}", encoding))
+    assert config.model.new_tokens == ["${oc.env:HOME}", "é", "1e5", "no"]
+    assert load_config(written(tmp_path, dump_config(config))) == config
+
+
+def test_an_override_replaces_its_alternative():
+    assert load_config({"train": {"epochs": 2}}, ["train.steps=5"]).train.epochs is None
+    assert load_config({"data": {"train": {"hub": "a"}}}, ["data.train=b.csv"]).data.train == "b.csv"
+
+
+def test_paths_are_found_beside_the_config_or_here(tmp_path, monkeypatch):
+    (tmp_path / "jobs").mkdir()
+    for path in ("jobs/a.csv", "a.csv", "b.csv"):
+        (tmp_path / path).touch()
+    monkeypatch.chdir(tmp_path)
+    config = load_config(written(tmp_path / "jobs", "data: {train: [a.csv, b.csv]}"), ["data.validation=a.csv"])
+    assert config.data.train == [str(tmp_path / "jobs/a.csv"), str(tmp_path / "b.csv")]
+    assert (config.data.validation, config.output) == (str(tmp_path / "a.csv"), "runs/job")
+
+
+def test_every_recipe_loads():
+    assert {load_config(name).output for name in recipes.available()} == {"runs/demo", "runs/tldr", "runs/chat-lora"}
