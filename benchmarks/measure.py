@@ -1,0 +1,89 @@
+"""Runs a trainer as a process of its own, and measures it from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+# isotrain's allocator settings, as any other program would get them.
+OUR_ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+}
+LOSS_TOLERANCE = 1e-3
+
+
+@dataclass
+class Result:
+    """The first step pays for warming up and compiling, so speeds leave it out."""
+
+    steps: list[dict]
+    peak_bytes: int
+
+    def rate(self, quantity: str = "tokens") -> float:
+        return sum(step[quantity] for step in self.steps[1:]) / sum(step["seconds"] for step in self.steps[1:])
+
+    def loss_gap(self, other: "Result") -> float:
+        pairs = list(zip(self.steps, other.steps, strict=False))
+        assert all(ours["tokens"] == theirs["tokens"] for ours, theirs in pairs), "the two did different work"
+        return max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
+
+
+def measure(command: Callable[[Path], list[str]], environment: Mapping[str, str] | None = None) -> Result:
+    """`command` gets a folder, where it leaves `metrics.jsonl`. The peak is that of its largest process."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(
+            command(Path(scratch)), env={**os.environ, **(environment or {})}, stdout=output, stderr=output
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            output.seek(0)
+            raise RuntimeError(output.read()[-2000:])
+        lines = map(json.loads, (Path(scratch) / "metrics.jsonl").read_text().splitlines())
+        return Result([line for line in lines if "loss" in line], usage.ru_maxrss * 1024)
+
+
+def run_isotrain(data: Path, steps: int, *arguments: str) -> Result:
+    config = {
+        "model": {"name": MODEL},
+        "data": {"train": str(data.absolute()), "shuffle": False},
+        "train": {"batch_size": 8, "steps": steps, "precision": "fp32"},
+        "optimizer": {"lr": 1e-4, "schedule": "constant", "clip": 1.0},
+    }
+
+    def command(folder: Path) -> list[str]:
+        (folder / "work.yaml").write_text(json.dumps(config))
+        return [sys.executable, "-m", "isotrain", "train", str(folder / "work.yaml"), f"output={folder}", *arguments]
+
+    return measure(command)
+
+
+def run_peer(python: list[str], data: Path, steps: int, settings: str, environment: dict | None = None) -> Result:
+    script = [*python, str(Path(__file__).with_name("text_peer.py")), *settings.split()]
+    work = ["--model", MODEL, "--data", str(data), "--steps", str(steps)]
+    path = {"PATH": f"{Path(python[0]).absolute().parent}{os.pathsep}{os.environ['PATH']}"}  # DeepSpeed calls ninja
+    return measure(
+        lambda folder: [*script, *work, "--result", str(folder / "metrics.jsonl")], path | (environment or {})
+    )
+
+
+def matrix_rate() -> float:
+    """The best fp32 FLOP/s that this machine reaches on square matrix products."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    best = 0.0
+    for size in (4096, 8192) if device == "cuda" else (1024, 2048):
+        a, b, product = torch.randn(3, size, size, device=device)
+        for _ in range(12):
+            started = time.perf_counter()
+            torch.mm(a, b, out=product)[0, 0].item()
+            best = max(best, 2 * size**3 / (time.perf_counter() - started))
+    return best

@@ -1,0 +1,155 @@
+"""One timed run of a peer. It runs in the peers' environment, and shares no code with isotrain."""
+
+import argparse
+import itertools
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+
+BATCH, RATE, CLIP = 8, 1e-4, 1.0
+ON_GPU = torch.cuda.is_available()
+
+
+def read_samples(path: Path, tokenizer, steps: int) -> list[dict]:
+    """Each step's samples, sorted by length within the step: that keeps the losses and saves the most padding."""
+    samples = []
+    with path.open(encoding="utf-8") as file:
+        for row in map(json.loads, itertools.islice(file, steps * BATCH)):
+            encoded = tokenizer(row["prompt"] + row["label"], return_offsets_mapping=True)
+            ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+            labels = [token if end > len(row["prompt"]) else -100 for token, end in zip(ids, ends, strict=True)]
+            samples.append({"input_ids": [*ids, tokenizer.eos_token_id], "labels": [*labels, tokenizer.eos_token_id]})
+    by_step = (samples[start : start + BATCH] for start in range(0, len(samples), BATCH))
+    return [sample for step in by_step for sample in sorted(step, key=lambda sample: len(sample["input_ids"]))]
+
+
+def collate(samples: list[dict]) -> dict[str, torch.Tensor]:
+    def padded(rows: list[list[int]], value: int) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, value)
+
+    return {
+        "input_ids": padded([sample["input_ids"] for sample in samples], 0),
+        "attention_mask": padded([[1] * len(sample["input_ids"]) for sample in samples], 0),
+        "labels": padded([sample["labels"] for sample in samples], -100),
+    }
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.losses, self.times = [], [time.perf_counter()]
+
+    def tick(self, loss: float) -> None:
+        self.losses.append(loss)
+        self.times.append(time.perf_counter())
+
+    def on_log(self, args, state, control, logs=None, **_) -> None:
+        if "loss" in logs:
+            self.tick(float(logs["loss"]))
+
+
+def trainer_arguments(options) -> dict:
+    return {
+        "output_dir": str(options.result.parent),
+        "per_device_train_batch_size": options.micro,
+        "gradient_accumulation_steps": BATCH // options.micro,
+        "max_steps": options.steps,
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": CLIP,
+        "optim": "adamw_torch_fused",
+        "train_sampling_strategy": "sequential",
+        "torch_compile": options.compile,
+        "gradient_checkpointing": False,
+        "bf16": False,
+        "use_cpu": not ON_GPU,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def run_trainer(model, tokenizer, samples, options, clock) -> None:
+    arguments = TrainingArguments(**trainer_arguments(options))
+    Trainer(model, arguments, data_collator=collate, train_dataset=samples, callbacks=[clock]).train()
+
+
+def run_trl(model, tokenizer, samples, options, clock) -> None:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    arguments = SFTConfig(**trainer_arguments(options), padding_free=options.padding_free, max_length=None)
+    dataset = Dataset.from_list(samples)
+    SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=[clock]).train()
+
+
+def run_deepspeed(model, tokenizer, samples, options, clock) -> None:
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29611"}
+    os.environ.update(alone | dict(os.environ))
+    import deepspeed
+
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    deepspeed.init_distributed("nccl" if ON_GPU else "gloo")
+    config = {
+        "train_batch_size": BATCH,
+        "train_micro_batch_size_per_gpu": options.micro,
+        "gradient_clipping": CLIP,
+        "zero_optimization": {"stage": options.zero, **json.loads(options.zero_options)},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
+    engine, *_ = deepspeed.initialize(model=model.train(), optimizer=optimizer, config=config)
+    if options.compile:
+        engine.compile()
+    for start in range(0, len(samples), BATCH):
+        step = samples[start : start + BATCH]
+        targets = sum(label != -100 for sample in step for label in sample["labels"][1:])
+        groups = [step[first : first + options.micro] for first in range(0, BATCH, options.micro)]
+        total = torch.zeros((), device=engine.device)
+        for group in groups[rank::ranks]:
+            batch = {name: tensor.to(engine.device) for name, tensor in collate(group).items()}
+            labels = F.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
+            logits = engine(**batch).logits
+            loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / targets
+            engine.backward(loss * len(groups))  # DeepSpeed averages over micro-batches and ranks
+            engine.step()
+            total += loss.detach()
+        torch.distributed.all_reduce(total)
+        clock.tick(total.item())
+
+
+def main() -> None:
+    peers = {"trainer": run_trainer, "trl": run_trl, "deepspeed": run_deepspeed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=peers)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--result", type=Path, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--micro", type=int, default=1)
+    parser.add_argument("--zero", type=int, default=0)
+    parser.add_argument("--zero-options", default="{}")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--padding-free", action="store_true")
+    options = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, use_cache=False)
+    samples, clock = read_samples(options.data, tokenizer, options.steps), Clock()
+    peers[options.peer](model, tokenizer, samples, options, clock)
+    lengths = [len(sample["input_ids"]) for sample in samples]
+    steps = [
+        {"loss": loss, "seconds": end - begin, "tokens": sum(lengths[step * BATCH : (step + 1) * BATCH])}
+        for step, (loss, (begin, end)) in enumerate(zip(clock.losses, itertools.pairwise(clock.times), strict=True))
+    ]
+    if os.environ.get("RANK", "0") == "0":
+        options.result.write_text("".join(json.dumps(step) + "\n" for step in steps))
+
+
+if __name__ == "__main__":
+    main()
