@@ -36,3 +36,6 @@ test-all: test
 
 benchmark: install .venv-peers/installed
 	$(BIN)/python benchmarks/text_speed.py $(DATA) --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/sharded_speed.py $(DATA) --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/sharded_memory.py
+	$(BIN)/python benchmarks/saving.py

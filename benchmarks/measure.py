@@ -58,6 +58,7 @@ def run_isotrain(data: Path, steps: int, *arguments: str) -> Result:
         "data": {"train": str(data.absolute()), "shuffle": False},
         "train": {"batch_size": 8, "steps": steps, "precision": "fp32"},
         "optimizer": {"lr": 1e-4, "schedule": "constant", "clip": 1.0},
+        "checkpoint": {"enabled": False},
     }
 
     def command(folder: Path) -> list[str]:

@@ -15,6 +15,7 @@ SETTINGS = [
     "trainer --micro 2",
     "trainer --micro 4",
     "trainer --micro 1 --compile",
+    "trainer --micro 2 --compile",
     "trl --micro 1",
     "trl --micro 2",
     "trl --micro 4 --padding-free",
@@ -23,6 +24,7 @@ SETTINGS = [
     "deepspeed --micro 2 --zero 2",
 ]
 SEARCH_STEPS = 3
+HEADER = "| | tokens/s | peak GiB | largest loss difference |\n|---|--:|--:|--:|"
 
 
 def row(name: str, results: list[Result], reference: Result) -> float:
@@ -45,7 +47,7 @@ def main() -> None:
     options = parser.parse_args()
     peers = [options.peers]
 
-    print("| | tokens/s | peak GiB | largest loss difference |\n|---|--:|--:|--:|")
+    print(HEADER)
     reference, searched = run_isotrain(options.data, options.steps), {}
     for settings in options.settings:
         try:

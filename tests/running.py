@@ -1,13 +1,22 @@
 """Ways to run isotrain from a test."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from safetensors.torch import load_file
 
 import isotrain
+from isotrain.config_file import dump_config
 from isotrain.data.order import Order
 from isotrain.engine.engine import Engine
+from isotrain.parallel.world import World
 from isotrain.tasks import builtin_task
 from tests.tiny import make_rows, write_jsonl
 
@@ -22,14 +31,15 @@ def configure(folder, model, *overrides, rows=None, validation=None):
     return isotrain.load_config(tree, overrides)
 
 
-def start(config):
+def start(config, world=None):
     """An engine that is ready for step 1, and that step's work."""
     task = builtin_task(config)
     examples = task.examples("train")
-    engine = Engine(task, config)
-    engine.prepare_training(run_flops=0)
-    order = Order(len(examples), config.train.batch_size, config.seed, config.data.shuffle)
-    return engine, engine.cutter.plan(examples, order.draws(1))
+    draws = Order(len(examples), config.train.batch_size, config.seed, config.data.shuffle).draws(1)
+    engine = Engine(task, config, world or World())
+    engine.prove()
+    engine.prepare_training(examples, draws, steps=1)
+    return engine, engine.plan(examples, draws)
 
 
 def own_gradients(engine):
@@ -54,3 +64,46 @@ def losses(run):
 def command(*arguments, timeout=600, **options):
     arguments = [sys.executable, "-m", "isotrain", *map(str, arguments)]
     return subprocess.run(arguments, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def job_file(config):
+    path = Path(config.output).with_name("job.yaml")
+    path.write_text(dump_config(config))
+    return path
+
+
+def steps_done(run):
+    path = Path(run) / "metrics.jsonl"
+    return path.read_text().count('"grad_norm"') if path.exists() else 0
+
+
+def saved_weights(run):
+    [path] = (Path(run) / "model").glob("*.safetensors")
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+
+def assert_same_run(run, unbroken):
+    """Bit for bit: every line of the metrics, each once, and the model."""
+
+    def timeless(folder):
+        return [{k: v for k, v in line.items() if k not in ("seconds", "peak_bytes")} for line in lines(folder, "step")]
+
+    assert timeless(run) == timeless(unbroken)
+    actual, expected = saved_weights(run), saved_weights(unbroken)
+    assert actual.keys() == expected.keys() and all(actual[name].equal(expected[name]) for name in expected)
+    summaries = [json.loads((Path(folder) / "summary.json").read_text()) for folder in (run, unbroken)]
+    for key in ("status", "best_step", "model_step", "tokens", "skipped_steps"):
+        assert summaries[0][key] == summaries[1][key]
+
+
+def train_until(config, step, how=signal.SIGTERM, rank=0, task=None):
+    """A real signal reaches one rank during `step`."""
+    draws = Order.draws
+
+    def signalling(self, number):
+        if number == step and (dist.get_rank() if dist.is_initialized() else 0) == rank:
+            os.kill(os.getpid(), how)
+        return draws(self, number)
+
+    with mock.patch.object(Order, "draws", signalling), pytest.raises(isotrain.Stopped, match=f"after step {step},"):
+        isotrain.train(config, task)

@@ -91,7 +91,7 @@ def test_evaluation_is_an_exact_sum_over_every_sample(tokens, tiny, tmp_path):
     expected = {"val_loss": loss, "val_perplexity": math.exp(loss), "val_accuracy": accuracy.item(), "val_samples": 5}
     assert accuracy > 0
     assert lines(config.output, "val_loss") == [pytest.approx({"step": 20, **expected}, rel=1e-5)]
-    assert trained.evaluate(Path(config.output), []) == pytest.approx(expected, rel=1e-5)
+    assert trained.evaluate(trained.Trained(Path(config.output))) == pytest.approx(expected, rel=1e-5)
 
 
 def test_evaluation_never_alters_training(tiny, tmp_path):
@@ -253,6 +253,17 @@ class BehindAnEncoder(Product):
 def test_a_frozen_part_keeps_its_dropout_off(tmp_path):
     run_line(tmp_path, [1.0] * 4, "optimizer.lr=0", "eval.every=1", model=BehindAnEncoder())
     assert len(set(losses(tmp_path / "run"))) == 1
+
+
+def test_draws_that_cannot_be_keyed_are_named_and_repeat(tmp_path):
+    class Noisy(Product):
+        def forward(self, batch):
+            return super().forward(batch + torch.randn_like(batch))
+
+    for name in "ab":
+        run_line(tmp_path / name, [1.0] * 3, "optimizer.lr=0", model=Noisy())
+    assert "draws random numbers other than by dropout" in (tmp_path / "a/run/train.log").read_text()
+    assert losses(tmp_path / "a/run") == losses(tmp_path / "b/run") and len(set(losses(tmp_path / "a/run"))) == 3
 
 
 def test_running_out_of_memory_names_the_settings(tmp_path):

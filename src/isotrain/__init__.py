@@ -9,19 +9,35 @@ if TYPE_CHECKING:
     from isotrain.config import Config
     from isotrain.config_file import load_config
     from isotrain.data.examples import Draw, Examples
-    from isotrain.errors import TrainingError, UserError
+    from isotrain.errors import Stopped, TrainingError, UserError
     from isotrain.task import Task
+    from isotrain.verdict import Verdict
 
-__all__ = ["Config", "Draw", "Examples", "Task", "TrainingError", "UserError", "load_config", "models", "train"]
+__all__ = [
+    "Config",
+    "Draw",
+    "Examples",
+    "Stopped",
+    "Task",
+    "TrainingError",
+    "UserError",
+    "Verdict",
+    "load_config",
+    "models",
+    "train",
+    "verify",
+]
 
 # Imported on first use, so that `--help` is quick and the allocator is set before torch loads.
 _HOMES = {
     "Config": "config",
     "Draw": "data.examples",
     "Examples": "data.examples",
+    "Stopped": "errors",
     "Task": "task",
     "TrainingError": "errors",
     "UserError": "errors",
+    "Verdict": "verdict",
     "load_config": "config_file",
 }
 
@@ -35,16 +51,28 @@ def __getattr__(name: str) -> Any:
 
 
 def train(config: "Config | Mapping[str, Any] | str", task: "Task | None" = None) -> dict[str, Any]:
-    """Run a training and return its summary, the content of `summary.json`.
+    """Run a training, or resume it, and return its summary: the content of `summary.json`.
 
     `config` is a `Config` or anything that `load_config` takes. `task` replaces the built-in task that it names.
     """
+    checked = _before_torch(config)
+    from isotrain.commands.train import train
+
+    return train(checked, task)
+
+
+def verify(config: "Config | Mapping[str, Any] | str", task: "Task | None" = None, steps: int = 3) -> "Verdict":
+    """Compare the layout that this process is part of with one plain process. Print the result, and ask `passed`."""
+    checked = _before_torch(config)
+    from isotrain.commands.verify import verify
+
+    return verify(checked, task, steps)
+
+
+def _before_torch(config: "Config | Mapping[str, Any] | str") -> "Config":
     from isotrain.config import Config
     from isotrain.config_file import load_config
     from isotrain.memory.allocator import tune_allocator
 
-    checked = config if isinstance(config, Config) else load_config(config)
     tune_allocator()
-    from isotrain.commands.train import train
-
-    return train(checked, task)
+    return config if isinstance(config, Config) else load_config(config)

@@ -32,6 +32,7 @@ class Model(Section):
     type: Name | None = None
     revision: Name | None = None
     pretrained: bool = True
+    start_from: Name | None = None
     overrides: dict[str, Any] = {}
     tokenizer: Name | None = None
     new_tokens: list[Name] = []
@@ -126,6 +127,21 @@ class Eval(Section):
     max_new_tokens: Count = 64
 
 
+class Checkpoint(Section):
+    enabled: bool = True
+    every: Count | None = None
+    minutes: Annotated[float, Field(gt=0)] | None = 15.0
+    keep: Count = 2
+    extend: bool = False
+
+
+class Parallel(Section):
+    zero: Literal[0, 2, 3] = 2
+    sequence: Count = 1
+    hybrid: bool | Count = False
+    timeout: Annotated[float, Field(gt=0)] = 1800.0
+
+
 class Memory(Section):
     recompute: Auto | bool | Natural = "auto"
 
@@ -146,10 +162,14 @@ class Config(Section):
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    parallel: Parallel = Parallel()
     memory: Memory = Memory()
     runtime: Runtime = Runtime()
 
-    @field_validator("model", "data", "train", "optimizer", "eval", "memory", "runtime", mode="before")
+    @field_validator(
+        "model", "data", "train", "optimizer", "eval", "checkpoint", "parallel", "memory", "runtime", mode="before"
+    )
     @classmethod
     def _bare_heading_means_defaults(cls, value: object) -> object:
         return {} if value is None else value

@@ -21,6 +21,7 @@ Tree = dict[str, Any]
 # Keys whose value may be a file or folder.
 _PATHS = [
     "model.name",
+    "model.start_from",
     "model.tokenizer",
     "model.lora.adapter",
     "data.train",

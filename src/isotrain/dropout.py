@@ -92,11 +92,12 @@ class KeyedDropout(TorchFunctionMode):
 
     `rows` keys dimension `axis` of the model's tensors: samples at 0, or tokens at -2. A tensor of another shape is
     keyed by its coordinates if it belongs to `one_sample`, and otherwise gets stock dropout, which the run reports.
+    A random scalar, which is how LayerDrop decides, holds for all samples of the step and so follows from `step_key`.
     """
 
-    def __init__(self, rows: Tensor, axis: int, one_sample: bool) -> None:
+    def __init__(self, rows: Tensor, axis: int, one_sample: bool, step_key: int = 0) -> None:
         super().__init__()
-        self.rows, self.axis, self.one_sample = rows, axis, one_sample
+        self.rows, self.axis, self.one_sample, self.step_key = rows, axis, one_sample, step_key
         self._block, self._calls = "", 0
 
     @staticmethod
@@ -140,7 +141,13 @@ class KeyedDropout(TorchFunctionMode):
             return x.copy_(self._dropout(x, p)) if kwargs["inplace"] else self._dropout(x, p)
         if func is F.scaled_dot_product_attention and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
             return self._attention(*args, **kwargs)
+        if func is torch.rand and args in (([],), ((),)) and not kwargs:
+            return self._scalar()
         return func(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _scalar(self) -> Tensor:
+        return torch.tensor(derive(self.step_key, self.next_site()) % 2**24 / 2**24)
 
     @torch.compiler.disable
     def _dropout(self, x: Tensor, p: float) -> Tensor:

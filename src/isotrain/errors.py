@@ -5,11 +5,21 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Bad config or data. The message names the key, or the file, line and field. Exit status 2."""
+    """Bad config or data. The message names the key, or the file, line and field."""
+
+    status = 2
 
 
 class TrainingError(Exception):
-    """A run that started and can't go on. Exit status 1."""
+    """A run that started and can't go on."""
+
+    status = 1
+
+
+class Stopped(TrainingError):
+    """A run that a signal stopped, after it had saved. Its status is EX_TEMPFAIL: run the same command again."""
+
+    status = 75
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from isotrain.config import Config, Split
 from isotrain.data.examples import Draw, Examples
+from isotrain.errors import UserError
+from isotrain.parallel.sequence import SequenceGroup
 
 Sums = dict[str, Tensor]
 # Runs the module on a batch without gradients: (batch, its draws, the precision to compute in) -> sums.
@@ -34,7 +36,7 @@ class Task(ABC):
 
     @abstractmethod
     def build(self) -> nn.Module:
-        """The module that is trained, on the CPU. Its `forward(batch)` returns sums over the batch, never means.
+        """A new module to train, on the CPU. Its `forward(batch)` returns sums over the batch, never means.
 
         The sum under "loss" is divided by the weight of the whole step and minimised; the others reach `metrics`.
         Parameters may be on the meta device; `initialize` then gives them their values.
@@ -47,12 +49,16 @@ class Task(ABC):
             reset()
 
     def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
-        """The repeated layers by name: the units that are recomputed and compiled."""
+        """The repeated layers by name: the units that are sharded, recomputed and compiled."""
         return dict(_members_of_outermost_lists(model, ""))
 
     def prove(self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
         """Compare any fast path with the stock one, in each precision, and choose. The result joins the summary."""
         return {}
+
+    def split_sequences(self, model: nn.Module, group: SequenceGroup) -> None:
+        """From now on, each rank of `group` gets the same batch, and is to return the sums of its own stretch."""
+        raise UserError(f"parallel.sequence: the task {type(self).__name__} can't split its samples; set it to 1")
 
     def flops(self, model: nn.Module, sizes: Sequence[int], weight: float) -> float:
         """The useful floating-point operations of training on samples of these sizes and this total weight."""
@@ -63,8 +69,13 @@ class Task(ABC):
         return {f"val_{name}": total / weight for name, total in sums.items()}
 
     def samples(self, model: nn.Module, examples: Examples) -> list[dict[str, str]]:
-        """What the model makes of the first `eval.samples` examples."""
+        """What the model makes of the first `eval.samples` examples. Every rank calls it alike; a sharded model can be
+        entered through `forward`, or through a method named `generate`."""
         return []
+
+    def notes(self) -> dict[str, Any]:
+        """What the task has learnt from its data, as JSON, so that a checkpoint can be exported without the data."""
+        return {}
 
     def exported_names(self, model: nn.Module) -> list[str]:
         """The entries of the state dict that `export` needs."""

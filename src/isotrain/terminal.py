@@ -8,6 +8,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from isotrain.errors import Stopped, TrainingError, UserError
+
 T = TypeVar("T")
 
 log = logging.getLogger("isotrain")
@@ -22,12 +24,24 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def shows_bars() -> bool:
+    """On a terminal, unless this is a rank that keeps quiet."""
+    return messages.is_terminal and log.isEnabledFor(logging.INFO)
+
+
 def say(text: str, style: str | None = None) -> None:
     messages.print(printable(text), style=style, soft_wrap=True)
+
+
+def report(error: UserError | TrainingError) -> int:
+    """Show the message, on whichever rank this is, and return the exit status."""
+    stopped = isinstance(error, Stopped)
+    say(str(error) if stopped else f"error: {error}", "yellow" if stopped else "red")
+    return error.status
 
 
 def counted(items: Iterable[T], description: str) -> Iterator[T]:
     """Show a running count while `items` are consumed, if there is a terminal."""
     columns = SpinnerColumn(), TextColumn("{task.description} {task.completed:,}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal) as progress:
+    with Progress(*columns, console=messages, transient=True, disable=not shows_bars()) as progress:
         yield from progress.track(items, description=description)

@@ -1,15 +1,21 @@
 """Gives a freshly built model its starting weights, in the right types and on the device, a block at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from isotrain.errors import UserError
-from isotrain.keys import derive, seeded
+from isotrain.keys import derive, random_words, seeded
+
+Unit = Mapping[str, nn.Module]
+
+_CHECKSUM_PIECE = 2**18
 
 
-def units(model: nn.Module, blocks: Mapping[str, nn.Module]) -> Iterator[dict[str, nn.Module]]:
+def units(model: nn.Module, blocks: Mapping[str, nn.Module]) -> Iterator[Unit]:
     """The modules of each block, and last all the others. In each, children come before their parents."""
     seen: set[nn.Module] = set()
 
@@ -21,21 +27,25 @@ def units(model: nn.Module, blocks: Mapping[str, nn.Module]) -> Iterator[dict[st
             yield name, module
 
     for name, block in [*blocks.items(), ("", model)]:
-        if modules := dict(walk(name, block)):
-            yield modules
+        if unit := dict(walk(name, block)):
+            yield unit
 
 
-def make_fresh(modules: Mapping[str, nn.Module], initialize: Callable[[nn.Module], None], seed: int) -> None:
-    """Give values to the parameters on the meta device. Each module's draws follow from the seed and its name."""
-    fresh: dict[nn.Parameter, str] = {}
-    for module_name, module in modules.items():
+def _parameters(unit: Unit) -> dict[nn.Parameter, str]:
+    found: dict[nn.Parameter, str] = {}
+    for module_name, module in unit.items():
         for name, parameter in module.named_parameters(module_name, recurse=False):
-            if parameter.is_meta:
-                empty = torch.full_like(parameter, torch.nan, device="cpu")
-                # In place, so that tied parameters stay one.
-                torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
-                fresh[parameter] = name
-    for name, module in modules.items():
+            found.setdefault(parameter, name)
+    return found
+
+
+def make_fresh(unit: Unit, initialize: Callable[[nn.Module], None], seed: int) -> None:
+    """Give values to the parameters on the meta device. Each module's draws follow from the seed and its name."""
+    fresh = {parameter: name for parameter, name in _parameters(unit).items() if parameter.is_meta}
+    for parameter in fresh:
+        empty = torch.full_like(parameter, torch.nan, device="cpu")
+        torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))  # tied ones stay one
+    for name, module in unit.items():
         if fresh and any(parameter in fresh for parameter in module.parameters()):
             with seeded(derive(seed, "weights", name)), torch.no_grad():
                 initialize(module)
@@ -44,16 +54,45 @@ def make_fresh(modules: Mapping[str, nn.Module], initialize: Callable[[nn.Module
             raise UserError(f"model: nothing initialises the parameter {name}, so it can't start from fresh weights")
 
 
-def place(modules: Mapping[str, nn.Module], device: torch.device, compute: torch.dtype) -> None:
+def randomise_zeros(unit: Unit, seed: int) -> None:
+    """For comparisons: a zero weight hides any error in what comes before it."""
+    for parameter, name in _parameters(unit).items():
+        if parameter.is_floating_point() and not parameter.any():
+            with seeded(derive(seed, "zeros", name)):
+                parameter.data = 0.02 * torch.randn(parameter.shape)
+
+
+def own_rows(tensor: Tensor, shard: int, shards: int) -> slice:
+    """The rows that FSDP will leave on this rank."""
+    rows = math.ceil(len(tensor) / shards)
+    return slice(min(shard * rows, len(tensor)), min((shard + 1) * rows, len(tensor)))
+
+
+def frozen_checksums(unit: Unit, shard: int, shards: int) -> dict[str, int]:
+    """For each frozen parameter, this shard's term of a sum modulo 2**64 that doesn't depend on the sharding."""
+    sums = {}
+    for parameter, name in _parameters(unit).items():
+        if parameter.requires_grad or not parameter.numel():
+            continue
+        matrix = parameter.data.reshape(len(torch.atleast_1d(parameter)), -1)
+        rows = own_rows(matrix, shard, shards)
+        by_row, by_column = (random_words(derive(name, axis), size) | 1 for axis, size in enumerate(matrix.shape))
+        pieces = matrix[rows].split(max(1, _CHECKSUM_PIECE // matrix.shape[1]))
+        row_sums = [piece.float().numpy().view(np.uint32).astype(np.uint64) @ by_column for piece in pieces]
+        sums[name] = int(np.concatenate(row_sums) @ by_row[rows])
+    return sums
+
+
+def place(unit: Unit, device: torch.device, compute: torch.dtype, shard: int, shards: int) -> None:
     """Trained weights become fp32 masters. Frozen matrices take the compute type; frozen vectors are too small to
-    matter, and normalisation layers want them in fp32."""
-    for module in modules.values():
-        for parameter in module.parameters(recurse=False):
-            if parameter.is_floating_point():
-                dtype = torch.float32 if parameter.requires_grad or parameter.ndim < 2 else compute
-                # Always a copy: a loaded tensor may be a view of its file.
-                parameter.data = parameter.data.to(device, dtype, copy=True)
-            else:
-                parameter.data = parameter.data.to(device)
+    matter, and normalisation layers want them in fp32. Only the rows that this rank will keep are read."""
+    for parameter in _parameters(unit):
+        dtype = torch.float32 if parameter.requires_grad or parameter.ndim < 2 else compute
+        source = parameter.data
+        target = torch.empty(source.shape, dtype=dtype if source.is_floating_point() else source.dtype, device=device)
+        rows = own_rows(source, shard, shards) if source.ndim else ...
+        target[rows].copy_(source[rows])
+        parameter.data = target
+    for module in unit.values():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
+            setattr(module, name, buffer.to(device, copy=True))  # a view would keep the whole file mapped

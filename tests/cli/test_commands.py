@@ -41,7 +41,14 @@ def test_train_then_eval_generate_and_export(job, tmp_path, call, monkeypatch):
     for expected in ["trainable", "Fast path", "step 2/2", "loss", "tokens/s", "TFLOP/s", "GiB", "left", "val_loss"]:
         assert expected in result.stderr and expected in (tmp_path / "runs/job/train.log").read_text()
     assert "\x1b" not in result.stderr and "\r" not in result.stderr
-    assert sorted(os.listdir("runs/job")) == ["config.yaml", "metrics.jsonl", "model", "summary.json", "train.log"]  # noqa: PTH208
+    assert sorted(path.name for path in tmp_path.glob("runs/job/[!.]*")) == [
+        "checkpoints",
+        "config.yaml",
+        "metrics.jsonl",
+        "model",
+        "summary.json",
+        "train.log",
+    ]
 
     monkeypatch.chdir("runs")
     status, output, _ = call("eval", "job")

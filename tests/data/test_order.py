@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from isotrain.data.examples import Examples
 from isotrain.data.feed import Cutter
 from isotrain.data.order import Order
 
@@ -30,3 +31,28 @@ def test_a_cut_keeps_every_sample_and_its_limits(sizes, max_tokens, max_samples)
     assert all(len(group) == 1 or total <= max_tokens for group, total in zip(groups, totals, strict=True))
     assert all(0 < len(group) <= (max_samples or len(sizes)) for group in groups)
     assert totals == sorted(totals, reverse=True)
+
+
+class Sized(Examples):
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    def __len__(self):
+        return len(self.sizes)
+
+    def size(self, draw):
+        return self.sizes[draw.index]
+
+    def batch(self, draws):
+        return draws
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(1, 300), st.integers(1, 6))
+def test_ranks_keep_step_and_get_about_equal_tokens(sizes, max_tokens, readers):
+    draws = Order(len(sizes), len(sizes), 0, shuffle=False).draws(1)
+    plans = [Cutter(max_tokens, None, reader, readers).plan(Sized(sizes), draws) for reader in range(readers)]
+    real = [[draw.index for micro in plan.micro_batches if not micro.filler for draw in micro.draws] for plan in plans]
+    tokens = [sum(sizes[index] for index in own) for own in real]
+    assert sorted(index for own in real for index in own) == list(range(len(sizes)))
+    assert len({len(plan.micro_batches) for plan in plans}) == 1
+    assert max(tokens) - min(tokens) <= max(sizes)

@@ -1,7 +1,9 @@
 """The command line. torch is imported only once a command has checked its config."""
 
 import io
+import os
 import sys
+import time
 
 
 def main() -> None:
@@ -15,7 +17,8 @@ def main() -> None:
     try:
         app(prog_name="isotrain")
     except (UserError, TrainingError) as error:
-        from isotrain.terminal import say
+        from isotrain.terminal import report
 
-        say(f"error: {error}", "red")
-        sys.exit(2 if isinstance(error, UserError) else 1)
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(10)  # a bad config fails alike on every rank; the first one says so, and torchrun ends the rest
+        sys.exit(report(error))

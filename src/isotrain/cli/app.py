@@ -3,7 +3,7 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -19,21 +19,57 @@ app = Typer(
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a built-in recipe.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.lr=3e-4.")]
-Run = Annotated[Path, Argument(metavar="RUN", help="The output folder of a training run.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's output folder, or one of its checkpoints.")]
+Nproc = Annotated[int | None, Option(min=1, metavar="N", help="How many processes to start on this machine.")]
+Which = Annotated[str | None, Option(metavar="STEP|last|best", help="Take a checkpoint, not the run's model folder.")]
+Weights = Annotated[Literal["live", "ema"] | None, Option(help="Of a checkpoint. Default: ema, if the run keeps it.")]
 
 
 @app.command()
-def train(config: ConfigName, overrides: Overrides = None) -> None:
-    """Train a model.
+def train(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None) -> None:
+    """Train a model. The same command again resumes.
 
     Example: isotrain train demo train.steps=20
     """
     import isotrain
+    from isotrain.cli.ranks import is_first_rank, on_ranks
     from isotrain.terminal import say
 
     checked = isotrain.load_config(config, overrides or [])
-    isotrain.train(checked)
-    say(f'Try it: isotrain generate {shlex.quote(checked.output)} --prompt "..."')
+
+    def command() -> None:
+        isotrain.train(checked)
+        if is_first_rank():
+            say(f'Try it: isotrain generate {shlex.quote(checked.output)} --prompt "..."')
+
+    on_ranks(checked, nproc, command)
+
+
+@app.command()
+def verify(
+    config: ConfigName,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    steps: Annotated[int, Option(min=1, help="How many updates to compare.")] = 3,
+    layers: Annotated[int | None, Option(min=1, help="Use only this many of the model's layers.")] = None,
+) -> None:
+    """Compare this layout with one plain process. Exits with 1 if they differ.
+
+    Example: isotrain verify demo parallel.zero=3 parallel.sequence=2 --nproc 4
+    """
+    import isotrain
+    from isotrain.cli.ranks import is_first_rank, on_ranks
+
+    fewer = [f"model.overrides.num_hidden_layers={layers}"] if layers else []
+    checked = isotrain.load_config(config, [*(overrides or []), *fewer])
+
+    def command() -> int:
+        verdict = isotrain.verify(checked, steps=steps)
+        if is_first_rank():
+            print(verdict, flush=True)
+        return 0 if verdict.passed else 1
+
+    on_ranks(checked, nproc, command)
 
 
 @app.command()
@@ -55,15 +91,15 @@ def preview(
 
 
 @app.command("eval")
-def evaluate(run: Run, overrides: Overrides = None) -> None:
+def evaluate(run: Run, overrides: Overrides = None, checkpoint: Which = None, weights: Weights = None) -> None:
     """Evaluate a run's model, and print its metrics as JSON.
 
     Example: isotrain eval runs/demo data.validation=test.jsonl
     """
-    from isotrain.commands.trained import evaluate
+    from isotrain.commands.trained import Trained, evaluate
     from isotrain.run.folder import to_json
 
-    print(to_json(evaluate(run, overrides or [])))
+    print(to_json(evaluate(Trained(run, overrides or [], checkpoint, weights))))
 
 
 @app.command()
@@ -73,6 +109,8 @@ def generate(
     prompt: Annotated[list[str] | None, Option("--prompt", "-p", help="Repeatable. Default: standard input.")] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, Option(min=0, help="0 always takes the most likely token.")] = 0.0,
+    checkpoint: Which = None,
+    weights: Weights = None,
 ) -> None:
     """Let a run's model answer prompts.
 
@@ -82,12 +120,14 @@ def generate(
 
     if not prompt and sys.stdin.isatty():
         raise UserError("give a prompt with --prompt, or on standard input")
-    from isotrain.commands.trained import generate
+    from isotrain.commands.trained import Trained, generate
     from isotrain.tasks.builtin import Decoding
     from isotrain.terminal import printable
 
     prompts = prompt or [sys.stdin.read().removesuffix("\n")]
-    for answer in generate(run, prompts, Decoding(max_new_tokens, temperature), overrides or []):
+    for answer in generate(
+        Trained(run, overrides or [], checkpoint, weights), prompts, Decoding(max_new_tokens, temperature)
+    ):
         print(printable(answer), flush=True)
 
 
@@ -97,15 +137,17 @@ def export(
     folder: Annotated[Path, Argument(metavar="FOLDER", help="A new folder for the model and its tokenizer.")],
     overrides: Overrides = None,
     merge: Annotated[bool, Option(help="Merge a LoRA adapter into its base model.")] = False,
+    checkpoint: Which = None,
+    weights: Weights = None,
 ) -> None:
     """Write a run's model for stock transformers or PEFT.
 
     Example: isotrain export runs/chat my-model --merge
     """
-    from isotrain.commands.trained import export
+    from isotrain.commands.trained import Trained, export
     from isotrain.terminal import say
 
-    export(run, folder, merge, overrides or [])
+    export(Trained(run, overrides or [], checkpoint, weights), folder, merge)
     say(f"The model is in {folder}")
 
 

@@ -1,20 +1,30 @@
-"""`train`: checks everything that can be checked, then starts the loop."""
+"""`train`: checks everything that can be checked, takes up any earlier attempt, and starts the loop."""
 
+import json
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from isotrain.config import Config, Split
-from isotrain.data.examples import Examples
-from isotrain.data.order import Order
+from isotrain.checkpoints.format import Checkpoint, Damaged, folder_name, open_checkpoint
+from isotrain.checkpoints.resume import check_same_run, find_earlier, locate, reuse_choices
+from isotrain.checkpoints.saver import Saver, check_room
+from isotrain.checkpoints.state import State, load_weights
+from isotrain.commands.data import RunData, load_data
+from isotrain.config import Config
 from isotrain.engine.engine import Engine
 from isotrain.engine.update import Updater
-from isotrain.errors import UserError
+from isotrain.errors import Stopped, TrainingError
 from isotrain.loop import Loop
-from isotrain.run.folder import RunFolder
+from isotrain.parallel.layout import describe_layout
+from isotrain.parallel.world import World, join_world, uses_gpu
+from isotrain.run.folder import FORMAT_VERSION, RunFolder, to_json
 from isotrain.run.logs import logging_session
 from isotrain.run.progress import StepProgress
-from isotrain.run.record import Record, describe_metrics
+from isotrain.run.record import Record, describe_metrics, new_summary
+from isotrain.signals import stop_requests
 from isotrain.task import Task
 from isotrain.tasks import builtin_task
 from isotrain.terminal import log
@@ -22,80 +32,125 @@ from isotrain.terminal import log
 
 def train(config: Config, task: Task | None = None) -> dict[str, Any]:
     config = config.model_copy(deep=True)  # `auto` values are settled in this copy, which the run folder records
-    folder = RunFolder(config.output)
-    folder.check_unused()
-    with logging_session() as log_to:
+    world = join_world(config)
+    with logging_session(quiet=not world.is_main) as log_to, RunFolder(config.output, world.is_main) as folder:
+        world.on_main(folder.claim)
         task = task or builtin_task(config)
-        training, validation = load_examples(task, "train"), load_examples(task, "validation")
-        if training is None:
-            raise UserError("data.train: required")
-        order = Order(len(training), config.train.batch_size, config.seed, config.data.shuffle)
-        steps = _settle_length(config, order, validation)
+        data = load_data(task, config, world)
+        earlier = world.on_main(lambda: find_earlier(folder))
+        if earlier is not None:
+            reuse_choices(config, earlier.config, "cuda" if uses_gpu(config) else "cpu")
+            check_same_run(config, data.steps, data.identity(), earlier)
+            if earlier.finished and earlier.summary["steps"] == data.steps:
+                log.info(f"This run is finished: all {data.steps:,} steps are done. The model is in {folder.model}")
+                return world.on_main(folder.read_summary)
+            if earlier.checkpoint is None:
+                log.warning("An earlier attempt stopped before its first checkpoint; starting again from step 1.")
+        checkpoint = earlier.checkpoint if earlier else None
+        state = _prepare(task, config, world, data, checkpoint)
 
-        engine = Engine(task, config)
-        first = engine.cutter.plan(training, order.draws(1))
-        engine.prepare_training(steps * task.flops(engine.model, first.sizes, first.weight))
-        updater = Updater(engine.model, config, steps)
-        facts = _announce(engine, steps, order, training, validation)
-
-        folder.create(config)
-        log_to(folder.log)
-        with StepProgress(steps) as progress:
-            record = Record(folder, progress, facts)
-            try:
-                Loop(engine, updater, record, order, training, validation).run()
-            except BaseException as error:
-                log.debug("The run stopped.", exc_info=True)
-                record.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-                raise
-        record.close("finished")
+        steps_left = data.steps - state.summary["step"]
+        world.on_main(lambda: check_room(state, folder, steps_left, data.validation is not None))
+        world.on_main(lambda: folder.begin(config, state.summary))
+        if world.is_main:
+            log_to(folder.log)
+        with StepProgress(state.summary["step"], data.steps) as progress:
+            record, saver = Record(folder, progress, state.summary), Saver(state, folder)
+            loop = Loop(state.engine, state.updater, record, saver, data.order, data.training, data.validation)
+            _run(loop, lambda: _take_up(loop, state, checkpoint))
         if record.best_step is not None:
             log.info(f"Best, after step {record.best_step}: {describe_metrics(record.summary['best'])}")
         log.info(f"The model is in {folder.model}")
-    return folder.read_summary()
+    return json.loads(to_json({"format_version": FORMAT_VERSION, **record.summary}))
 
 
-def load_examples(task: Task, split: Split) -> Examples | None:
-    examples = task.examples(split)
-    if examples is not None:
-        if not len(examples):
-            raise UserError(f"data.{split}: the data set is empty")
-        report = log.warning if examples.rows.dropped or examples.rows.shortened else log.info
-        report(f"data.{split}: {examples.rows}; {len(examples):,} examples")
-    return examples
-
-
-def _settle_length(config: Config, order: Order, validation: Examples | None) -> int:
-    if config.train.steps is None:
-        config.train.epochs = config.train.epochs or 1
-    steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    if config.optimizer.warmup > steps:
-        log.warning(f"optimizer.warmup ({config.optimizer.warmup}) outlasts the run's {steps} steps.")
-    if config.eval.every is None and validation is not None:
+def _prepare(task: Task, config: Config, world: World, data: RunData, checkpoint: Checkpoint | None) -> State:
+    if config.optimizer.warmup > data.steps:
+        log.warning(f"optimizer.warmup ({config.optimizer.warmup}) outlasts the run's {data.steps} steps.")
+    if config.eval.every is None and data.validation is not None:
         # Ten times a run, but never on more examples than were trained on since the last time.
-        config.eval.every = max(math.ceil(steps / 10), math.ceil(len(validation) / config.train.batch_size))
-    return steps
+        config.eval.every = max(math.ceil(data.steps / 10), math.ceil(len(data.validation) / config.train.batch_size))
+    origin = None
+    if (start_from := config.model.start_from) is not None and checkpoint is None:
+        origin = world.on_main(lambda: locate(Path(start_from)))
+
+    engine = Engine(task, config, world)
+    engine.prove()
+    engine.prepare_training(data.training, data.order.draws(1), data.steps)
+    summary = (checkpoint.state["summary"] if checkpoint else new_summary()) | _announce(engine, data)
+    state = State(engine, Updater(engine, data.steps), summary)
+    if checkpoint is not None:
+        state.restore(checkpoint)
+        summary |= {"checkpoint_step": checkpoint.step, "resumed_at": [*summary.get("resumed_at", []), checkpoint.step]}
+        log.info(f"Resuming after step {checkpoint.step}, from {checkpoint.path}")
+    elif origin is not None:
+        state.start_from(origin)
+        log.info(f"Starting from the weights of {origin.path} (of {origin.config.model.name}), with a new optimizer")
+    return state
 
 
-def _announce(engine: Engine, steps: int, order: Order, training: Examples, validation: Examples | None) -> Any:
+def _take_up(loop: Loop, state: State, checkpoint: Checkpoint | None) -> None:
+    """`model/` may be missing after a kill, or hold a best model from steps that will be made again."""
+    record, world = loop.record, loop.engine.world
+    if checkpoint is None or (step := record.best_step) is None or world.on_main(record.folder.model_step) == step:
+        return
+    try:
+        best = world.on_main(lambda: open_checkpoint(record.folder.checkpoints / folder_name(step)))
+    except Damaged as problem:
+        log.warning(f"The best model so far, of step {step}, is lost ({problem}); the next evaluation takes its place.")
+        record.summary["best_step"] = None
+        return
+    load_weights(loop.engine, best, average=True)
+    loop.export(step)
+    state.restore(checkpoint)
+
+
+def _run(loop: Loop, take_up: Callable[[], None]) -> None:
+    record, world = loop.record, loop.engine.world
+    with stop_requests(speaks=world.is_main) as stop:
+        try:
+            take_up()
+            loop.run(stop)
+            loop.saver.wait()
+        except BaseException as error:
+            log.debug("The run stopped.", exc_info=True)
+            with suppress(TrainingError):
+                record.close("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
+            if isinstance(error, Exception):
+                with suppress(Exception):  # a save in progress is of a good step; the first error is the one to show
+                    loop.saver.wait()
+            raise
+        finished = record.step == loop.updater.steps
+        record.summary |= loop.engine.facts
+        world.each(lambda: record.close("finished" if finished else "stopped"))
+    if not finished:
+        saved = "which is saved; the same command resumes" if loop.saver.settings.enabled else "without a checkpoint"
+        raise Stopped(f"Stopped after step {record.step}, {saved}.")
+
+
+def _announce(engine: Engine, data: RunData) -> dict[str, Any]:
     """Say what is about to run, and return it for the summary."""
-    config, parameters = engine.config, list(engine.model.parameters())
+    config, parameters, world = engine.config, list(engine.model.parameters()), engine.world
     total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    layout = describe_layout(config.parallel, world.size, world.local_size)
     log.info(f"{total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     log.info(
-        f"{steps:,} steps of {config.train.batch_size} samples ({steps / order.steps_per_epoch:.3g} epochs) "
-        f"on {config.runtime.device} in {config.train.precision}; micro-batches of up to "
+        f"{data.steps:,} steps of {config.train.batch_size} samples ({data.steps / data.order.steps_per_epoch:.3g} "
+        f"epochs) on {config.runtime.device} in {config.train.precision}, {layout}; micro-batches of up to "
         f"{config.runtime.micro_batch_tokens:,} tokens, {config.memory.recompute} blocks recomputed, "
         f"{'compiled' if config.runtime.compile else 'not compiled'}"
     )
     return {
-        "steps": steps,
-        "rows": training.rows.summary(),
-        "validation_rows": None if validation is None else validation.rows.summary(),
+        "steps": data.steps,
+        "rows": data.training.rows.summary(),
+        "validation_rows": data.validation and data.validation.rows.summary(),
+        "data": data.identity(),
         "parameters": total,
         "trainable_parameters": trainable,
+        "frozen_weights": engine.frozen_identity,
         "device": config.runtime.device,
         "precision": config.train.precision,
-        **engine.proof,
+        "processes": world.size,
+        **engine.facts,
         "versions": {name: version(name) for name in ("isotrain", "torch", "transformers")},
     }

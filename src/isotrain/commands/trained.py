@@ -1,75 +1,121 @@
-"""`eval`, `generate` and `export`: what can be done with the model of a run."""
+"""`eval`, `generate` and `export`: what can be done with the model of a run, in one process."""
 
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from isotrain.commands.train import load_examples
+from isotrain.checkpoints.format import MANIFEST, Checkpoint
+from isotrain.checkpoints.resume import locate
+from isotrain.checkpoints.state import check_frozen_weights, has_average, load_weights
+from isotrain.commands.data import load_examples
 from isotrain.config import Config
+from isotrain.config_file import load_config
+from isotrain.data.cache import cache_folder
 from isotrain.engine.engine import Engine
 from isotrain.errors import UserError
 from isotrain.keys import derive, seeded
-from isotrain.run.folder import RunFolder, replacing_folder
+from isotrain.parallel.world import World
+from isotrain.run.folder import STEP_MARK, RunFolder, replacing_folder
 from isotrain.run.logs import logging_session
 from isotrain.tasks import builtin_task
 from isotrain.tasks.builtin import Decoding
 
 _ADAPTER_CONFIG = "adapter_config.json"
-# What a finished model's commands can still honour. Any other override would be ignored, so it is refused.
-_OVERRIDABLE = ("data.", "runtime.", "seed=", "train.precision=", "model.trust_remote_code=")
+# What a trained model's commands can still honour. Any other override would be ignored, so it is refused.
+_OVERRIDABLE = ("data.", "runtime.", "seed=", "train.precision=", "model.trust_remote_code=", "model.name=")
+# The run may come from another kind of machine, and its author doesn't get to decide that code runs here.
+_HERE = ["runtime.device=auto", "runtime.micro_batch_tokens=auto", "model.trust_remote_code=false"]
 
 
-def _open(run: Path, overrides: Sequence[str]) -> tuple[Config, Path]:
-    folder = RunFolder(run)
-    # The run may have come from another kind of machine.
-    config = folder.read_config(["runtime.device=auto", "runtime.micro_batch_tokens=auto", *overrides])
-    for override in overrides:
-        if not override.startswith(_OVERRIDABLE) or override.startswith(("data.train=", "data.train.")):
-            raise UserError(f"{override.partition('=')[0]}: has no effect on a model that is already trained")
-    if not folder.model.is_dir():
-        raise UserError(f"{folder.path}: the run has saved no model")
-    return config, folder.model
+@dataclass(frozen=True)
+class Trained:
+    """A run's `model/`, or one of its checkpoints: by `checkpoint` (a step, last or best), or by `run` itself."""
+
+    run: Path
+    overrides: Sequence[str] = ()
+    checkpoint: str | None = None
+    #: live or ema. By default the moving average, if the run keeps one.
+    weights: str | None = None
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[Config, Path]]:
+        """The run's config, and the model as an exported folder."""
+        for override in self.overrides:
+            if not override.startswith(_OVERRIDABLE) or override.startswith(("data.train=", "data.train.")):
+                raise UserError(f"{override.partition('=')[0]}: has no effect on a model that is already trained")
+        folder, overrides = RunFolder(self.run), [*_HERE, *self.overrides]
+        with logging_session():
+            if self.checkpoint is None and self.weights is None and not (self.run / MANIFEST).exists():
+                config = folder.read_config(overrides)
+                if not folder.model.is_dir():
+                    raise UserError(f"{folder.path}: the run has written no model yet; try --checkpoint last")
+                whole = not (config.model.lora and config.model.pretrained)
+                if whole and any(override.startswith("model.name=") for override in self.overrides):
+                    raise UserError("model.name: has no effect, since the run's model needs no base")
+                yield config, folder.model
+                return
+            checkpoint = locate(self.run, self.checkpoint or "best")
+            config = load_config(checkpoint.config.model_dump(), overrides)
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+                self._export(checkpoint, config.model_copy(deep=True), Path(scratch))
+                yield config, Path(scratch)
+
+    def _export(self, checkpoint: Checkpoint, config: Config, folder: Path) -> None:
+        if self.weights == "ema" and not has_average(checkpoint):
+            raise UserError("--weights ema: the run keeps no moving average (train.ema)")
+        config.seed, config.runtime.device = checkpoint.config.seed, "cpu"
+        config.train.precision = checkpoint.config.train.precision
+        task = builtin_task(config)
+        task.recall(checkpoint.state["task"])
+        engine = Engine(task, config, World())
+        check_frozen_weights(engine, checkpoint)
+        load_weights(engine, checkpoint, average=self.weights != "live")
+        task.export(engine.model, engine.whole_weights(folder), folder)
 
 
-def evaluate(run: Path, overrides: Sequence[str]) -> dict[str, float]:
-    config, exported = _open(run, overrides)
-    with logging_session():
+def evaluate(trained: Trained) -> dict[str, float]:
+    with trained.opened() as (config, exported):
         task = builtin_task(config, exported)
-        if (examples := load_examples(task, "validation")) is None:
+        if (examples := load_examples(task, "validation", World())) is None:
             raise UserError("data.validation: the run has none; add data.validation=FILE")
-        return Engine(task, config).evaluate(examples)
+        engine = Engine(task, config, World())
+        engine.prove()
+        return engine.evaluate(examples)
 
 
-def generate(run: Path, prompts: Sequence[str], decoding: Decoding, overrides: Sequence[str]) -> Iterator[str]:
-    config, exported = _open(run, overrides)
-    with logging_session():
+def generate(trained: Trained, prompts: Sequence[str], decoding: Decoding) -> Iterator[str]:
+    with trained.opened() as (config, exported):
         task = builtin_task(config, exported)
-        engine = Engine(task, config, prove=False)
+        engine = Engine(task, config, World())
         for number, prompt in enumerate(prompts):
             with engine.inference(), seeded(derive(config.seed, "generate", number)):
                 answer = task.generate(engine.model, prompt, decoding)
             yield answer
 
 
-def export(run: Path, target: Path, merge: bool, overrides: Sequence[str]) -> None:
-    config, exported = _open(run, overrides)
+def export(trained: Trained, target: Path, merge: bool = False) -> None:
     target = target.absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already; choose a new or empty folder")
-    if exported in target.parents:
-        raise UserError(f"{target} is inside the model that it would copy")
-    if merge and not (exported / _ADAPTER_CONFIG).is_file():
-        raise UserError("--merge: the run trained no adapter, so its model is whole already")
-    try:
-        with logging_session(), replacing_folder(target) as folder:
-            if merge:
-                builtin_task(config, exported).merge(folder)
-            else:
-                shutil.copytree(exported, folder, dirs_exist_ok=True)
-                _point_at_own_base(folder, target)
-    except OSError as error:
-        raise UserError(f"can't write {target}: {error}") from None
+    with trained.opened() as (config, exported):
+        if exported in target.parents:
+            raise UserError(f"{target} is inside the model that it would copy")
+        if merge and not (exported / _ADAPTER_CONFIG).is_file():
+            raise UserError("--merge: the run trained no adapter, so its model is whole already")
+        try:
+            with replacing_folder(target) as folder:
+                if merge:
+                    builtin_task(config, exported).merge(folder)
+                else:
+                    shutil.copytree(exported, folder, ignore=shutil.ignore_patterns(STEP_MARK), dirs_exist_ok=True)
+                    _point_at_own_base(folder, target)
+        except OSError as error:
+            raise UserError(f"can't write {target}: {error}") from None
 
 
 def _point_at_own_base(folder: Path, target: Path) -> None:

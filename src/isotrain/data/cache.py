@@ -4,10 +4,13 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
@@ -15,6 +18,15 @@ from isotrain.data.examples import RowCounts
 from isotrain.errors import UserError
 
 Prepare = Callable[[RowCounts], Iterable[pa.RecordBatch]]
+
+_used: ContextVar[list[str] | None] = ContextVar("cache_keys", default=None)
+
+
+class Entry(NamedTuple):
+    table: pa.Table
+    rows: RowCounts
+    #: A hash of the table's values: the same for the same examples, whatever files or versions they came from.
+    digest: str
 
 
 def cache_folder() -> Path:
@@ -32,45 +44,63 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def cached(key: str, schema: pa.Schema, prepare: Prepare) -> tuple[pa.Table, RowCounts]:
+@contextmanager
+def noting_keys() -> Iterator[list[str]]:
+    """The keys that are asked for meanwhile, so that their entries can be sent to other hosts."""
+    keys: list[str] = []
+    token = _used.set(keys)
+    try:
+        yield keys
+    finally:
+        _used.reset(token)
+
+
+def cached(key: str, schema: pa.Schema, prepare: Prepare) -> Entry:
     """The table under `key`. One process runs `prepare`, which counts its rows as it goes, while the others wait."""
-    entry = cache_folder() / key
-    if (found := _open(entry)) is not None:
+    folder = cache_folder() / key
+    if (keys := _used.get()) is not None:
+        keys.append(key)
+    if (found := _open(folder)) is not None:
         return found
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            if (found := _open(entry)) is None:
-                _write(entry, schema, prepare)
-                found = _open(entry)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if (found := _open(folder)) is None:
+                _write(folder, schema, prepare)
+                found = _open(folder)
     except OSError as error:
-        raise UserError(f"can't write the cache in {entry.parent} ({error}); ISOTRAIN_CACHE moves it") from None
+        raise UserError(f"can't write the cache in {folder.parent} ({error}); ISOTRAIN_CACHE moves it") from None
     assert found is not None
     return found
 
 
-def _open(entry: Path) -> tuple[pa.Table, RowCounts] | None:
+def _open(folder: Path) -> Entry | None:
     try:
-        counts = RowCounts(**json.loads((entry / "rows.json").read_text()))
-        return pa.ipc.open_file(pa.memory_map(str(entry / "examples.arrow"))).read_all(), counts
+        notes = json.loads((folder / "entry.json").read_text())
+        table = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
     except (OSError, ValueError):  # absent, or cut short by a crash of the machine
         return None
+    return Entry(table, RowCounts(**notes["rows"]), notes["digest"])
 
 
-def _write(entry: Path, schema: pa.Schema, prepare: Prepare) -> None:
-    partial = entry.with_suffix(".partial")
-    for leftover in (partial, entry):
+def _write(folder: Path, schema: pa.Schema, prepare: Prepare) -> None:
+    partial = folder.with_suffix(".partial")
+    for leftover in (partial, folder):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir()
     try:
-        counts = RowCounts()
+        counts, hashes = RowCounts(), [hashlib.sha256() for _ in schema]
         with (partial / "examples.arrow").open("wb") as file:
             with pa.ipc.new_file(file, schema) as writer:
                 for batch in prepare(counts):
                     writer.write_batch(batch)
+                    for column, values in zip(hashes, batch.columns, strict=True):
+                        flat = values.flatten() if pa.types.is_nested(values.type) else values
+                        column.update(np.ascontiguousarray(flat.to_numpy(zero_copy_only=False)).data)
             file.flush()
             os.fsync(file.fileno())
-        (partial / "rows.json").write_text(json.dumps(vars(replace(counts, dropped=dict(counts.dropped)))))
-        partial.rename(entry)
+        digest = content_key([column.hexdigest() for column in hashes])
+        (partial / "entry.json").write_text(json.dumps({"rows": vars(counts), "digest": digest}))
+        partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

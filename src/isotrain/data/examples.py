@@ -55,5 +55,10 @@ class Examples(ABC):
         return 1.0
 
     @property
+    def digest(self) -> str:
+        """A hash of the content. A resumed run, and every rank, must find the same one. By default only the count."""
+        return ""
+
+    @property
     def rows(self) -> RowCounts:
         return RowCounts(read=len(self))

@@ -1,40 +1,64 @@
-"""Cuts the draws of a step into micro-batches, and loads them ahead of their use."""
+"""Cuts the draws of a step into micro-batches for each rank, and loads them ahead of their use."""
 
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from isotrain.data.examples import Draw, Examples
+from isotrain.keys import derive
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
+class MicroBatch(NamedTuple):
+    draws: list[Draw]
+    #: Counts for nothing. It keeps a rank that has no work in step with the others' collectives.
+    filler: bool = False
+
+
 @dataclass(frozen=True)
 class Work:
-    """One step, or one stretch of an evaluation. `sizes` and `weight` are those of all its samples."""
+    """One step, or one stretch of an evaluation. `sizes`, `weight` and `key` are those of all ranks together."""
 
     sizes: list[int]
     weight: float
-    micro_batches: list[list[Draw]]
-    load: Callable[[Sequence[Draw]], Any]
+    key: int
+    micro_batches: list[MicroBatch]
+    examples: Examples
 
-    def __iter__(self) -> Iterator[tuple[list[Draw], Any]]:
-        return zip(self.micro_batches, ahead(self.load, self.micro_batches), strict=True)
+    def __iter__(self) -> Iterator[tuple[MicroBatch, Any]]:
+        batches = ahead(self.examples.batch, [micro.draws for micro in self.micro_batches])
+        return zip(self.micro_batches, batches, strict=True)
 
 
 @dataclass(frozen=True)
 class Cutter:
+    """Every reader works out the same plan, so they agree on the number of micro-batches without a word."""
+
     max_tokens: int
     max_samples: int | None
+    reader: int = 0
+    readers: int = 1
 
     def plan(self, examples: Examples, draws: Sequence[Draw]) -> Work:
         sizes = [examples.size(draw) for draw in draws]
-        groups = [[draws[i] for i in group] for group in self.cut(sizes)]
-        return Work(sizes, math.fsum(examples.weight(draw) for draw in draws), groups, examples.batch)
+        shares = deal(sizes, self.readers)
+        rounds = max(len(self.cut([sizes[i] for i in share])) for share in shares)
+        own = shares[self.reader]
+        micro_batches = [MicroBatch([draws[own[i]] for i in group]) for group in self.cut([sizes[i] for i in own])]
+        while len(micro_batches) < rounds:  # halving a micro-batch wastes nothing, so fillers come last
+            fullest = max(micro_batches, key=lambda micro: len(micro.draws), default=MicroBatch([]))
+            if half := len(fullest.draws) // 2:
+                micro_batches[micro_batches.index(fullest)] = MicroBatch(fullest.draws[:half])
+                micro_batches.append(MicroBatch(fullest.draws[half:]))
+            else:
+                micro_batches.append(MicroBatch([draws[sizes.index(min(sizes))]], filler=True))
+        weight = math.fsum(examples.weight(draw) for draw in draws)
+        return Work(sizes, weight, derive(*(draw.key for draw in draws)), micro_batches, examples)
 
     def cut(self, sizes: Sequence[int]) -> list[list[int]]:
         """Few groups of about equal size, each within the limits unless it is a single sample. The largest is first."""

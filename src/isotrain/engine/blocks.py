@@ -21,6 +21,9 @@ class BlockCall:
         block.forward = self
 
     def compile(self) -> None:
+        # Between graphs, dynamo would compile the mode's dispatcher as a frame of its own, with guards that can't tell
+        # `x.shape` from `x.dtype`. This stops that, and it is still traced as part of a block.
+        torch._dynamo.eval_frame.skip_code(KeyedDropout.__torch_function__.__code__)
         # Blocks share their code, so one compilation serves them all, at every length.
         self._training = torch.compile(self._eager, dynamic=True)
 

@@ -1,14 +1,17 @@
-"""A task's module, ready on its device, and the passes that run through it."""
+"""A task's module, ready on its ranks, and the passes that run through it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from isotrain import weights
 from isotrain.config import Config
+from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Examples
 from isotrain.data.feed import Cutter, Work
 from isotrain.data.order import validation_draws
@@ -16,11 +19,14 @@ from isotrain.dropout import KeyedDropout, sample_rows
 from isotrain.engine import hardware
 from isotrain.engine.blocks import BlockCall
 from isotrain.engine.patterns import matching
-from isotrain.errors import TrainingError, UserError
+from isotrain.errors import UserError
 from isotrain.keys import derive, generator_states, seeded
+from isotrain.memory.usage import explaining_memory
+from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.sharding import Sharding, gather_to_disk
+from isotrain.parallel.world import World
 from isotrain.task import Sums, Task
 from isotrain.terminal import counted, log
-from isotrain.weights import make_fresh, place, units
 
 # Validation is planned this many examples at a time, so that its memory doesn't grow with the set.
 _VALIDATION_STRETCH = 4096
@@ -29,37 +35,49 @@ _VALIDATION_STRETCH = 4096
 class Engine:
     """Building one settles the config's `auto` values for device, precision and micro-batches, in place."""
 
-    def __init__(self, task: Task, config: Config, prove: bool = True) -> None:
-        self.task, self.config = task, config
-        self.device = hardware.choose_device(config)
-        precision = hardware.choose_precision(config, self.device)
-        self.dtype = hardware.DTYPES[precision]
-        max_tokens = hardware.choose_micro_batch_tokens(config, self.device)
-        config.train = config.train.model_copy(update={"precision": precision})
-        config.runtime = config.runtime.model_copy(
-            update={"device": self.device.type, "micro_batch_tokens": max_tokens}
-        )
-
-        with seeded(derive(config.seed, "build")):
-            self.model = task.build()
-        for parameter in matching(self.model, config.model.freeze, "model.freeze"):
-            parameter.requires_grad_(False)
-        blocks = task.blocks(self.model)
-        with self._explaining_memory():
-            for modules in units(self.model, blocks):
-                make_fresh(modules, task.initialize, config.seed)
-                place(modules, self.device, self.dtype)
-        self._calls = [BlockCall(name, block) for name, block in blocks.items()]
+    def __init__(self, task: Task, config: Config, world: World, randomise_zeros: bool = False) -> None:
+        self.task, self.config, self.world = task, config, world
+        self.device = hardware.settle(config, world)
+        self.dtype = hardware.DTYPES[config.train.precision]
+        self.mesh = Mesh(world, config.parallel, self.device)
+        self.sharding = Sharding(self.mesh, config.parallel.zero, self.dtype)
+        #: What is known of the run's exactness, for the summary.
+        self.facts: dict[str, Any] = {}
+        with explaining_memory(config):
+            self._assemble(randomise_zeros)
         self._set_training(True)
 
-        in_fp32 = all(parameter.dtype == torch.float32 for parameter in self.model.parameters())
-        precisions = [torch.float32, self.dtype] if in_fp32 and self.dtype != torch.float32 else [self.dtype]
-        self.proof = task.prove(self.model, self._rehearse, precisions) if prove else {}
-        self.cutter = Cutter(max_tokens, task.max_samples)
-        self._unkeyed_draws_reported = False
+    def _assemble(self, randomise_zeros: bool) -> None:
+        seed, part = self.config.seed, (self.mesh.shard, self.mesh.shards)
+        with seeded(derive(seed, "build")):
+            self.model = self.task.build()
+        for parameter in matching(self.model, self.config.model.freeze, "model.freeze"):
+            parameter.requires_grad_(False)
+        blocks = self.task.blocks(self.model)
+        checksums: dict[str, int] = {}
+        self._calls = [BlockCall(name, block) for name, block in blocks.items()]
+        for unit in weights.units(self.model, blocks):
+            weights.make_fresh(unit, self.task.initialize, seed)
+            if randomise_zeros:
+                weights.randomise_zeros(unit, seed)
+            checksums |= weights.frozen_checksums(unit, *part)
+            weights.place(unit, self.device, self.dtype, *part)
+            *_, module = unit.values()
+            self.sharding.apply(module, root=module is self.model)
+        # Also a patient wait for the slowest loader, before the first collective that could time out.
+        shards = self.world.gather(checksums)[: self.mesh.shards]
+        self.frozen_identity = content_key({name: sum(each[name] for each in shards) % 2**64 for name in checksums})
 
-    def prepare_training(self, run_flops: float) -> None:
-        """Settle recomputation and compilation, which only a backward pass needs."""
+    def prove(self) -> None:
+        """Let the task choose its path, and split its samples if the layout asks for that."""
+        held = {parameter.dtype for parameter in self.model.parameters()} | {self.sharding.gathers_in}
+        precisions = list(dict.fromkeys([torch.float32, self.dtype])) if held == {torch.float32} else [self.dtype]
+        if self.mesh.sequence is not None:
+            self.task.split_sequences(self.model, self.mesh.sequence)
+        self.facts |= self.task.prove(self.model, self._rehearse, precisions)
+
+    def prepare_training(self, examples: Examples, typical: Sequence[Draw], steps: int) -> None:
+        """Settle recomputation and compilation, for a run of `steps` batches like the `typical` one."""
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise UserError("model.freeze: nothing is left to train")
         asked, count = self.config.memory.recompute, len(self._calls)
@@ -67,36 +85,46 @@ class Engine:
         if recomputed > count or (asked is True and not count):
             raise UserError(f"memory.recompute: the model has {count} blocks to recompute")
         self.config.memory.recompute = recomputed
-        self.config.runtime.compile = hardware.choose_compile(self.config, self.device, run_flops)
+        work = self.plan(examples, typical)
+        run_flops = steps * self.task.flops(self.model, work.sizes, work.weight)
+        compiles = hardware.choose_compile(self.config, self.device, run_flops / self.world.size)
+        self.config.runtime.compile = all(self.world.gather(compiles))
         for number, call in enumerate(self._calls):
             call.recompute = number < recomputed
             if self.config.runtime.compile:
                 call.compile()
 
+    def plan(self, examples: Examples, draws: Sequence[Draw]) -> Work:
+        """This rank's micro-batches of these draws."""
+        tokens = int(self.config.runtime.micro_batch_tokens) * (self.world.size // self.mesh.readers)
+        return Cutter(tokens, self.task.max_samples, self.mesh.reader, self.mesh.readers).plan(examples, draws)
+
     def backward(self, work: Work, loss_scale: float) -> float:
         """Leave the gradient of the step's mean loss, times `loss_scale`, on the parameters. Returns that loss."""
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         weight = work.weight or 1.0
-        with self._explaining_memory():
-            for draws, batch in work:
-                loss = self._forward(batch, draws, self.dtype, watch=not self._unkeyed_draws_reported)["loss"]
-                (loss * (loss_scale / weight)).backward()
-                total += loss.detach()
-        return total.item() / weight
+        with explaining_memory(self.config):
+            for number, (micro, batch) in enumerate(work, start=1):
+                self.sharding.before_micro_batch(last=number == len(work.micro_batches))
+                loss = self._forward(batch, micro.draws, self.dtype, work.key)["loss"]
+                (loss * (0.0 if micro.filler else loss_scale / weight)).backward()
+                if not micro.filler:
+                    total += loss.detach()
+        return self.world.sum(total).item() / weight  # over all ranks: each has its own samples, or its own stretch
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
         """The task's metrics from exact sums over every example."""
         sums: dict[str, Tensor] = {}
         weight = 0.0
-        with self.inference(), self._explaining_memory():
+        with self.inference(), explaining_memory(self.config):
             for start in range(0, len(examples), _VALIDATION_STRETCH):
                 stretch = range(start, min(start + _VALIDATION_STRETCH, len(examples)))
-                work = self.cutter.plan(examples, validation_draws(stretch, self.config.seed))
+                work = self.plan(examples, validation_draws(stretch, self.config.seed))
                 weight += work.weight
-                for draws, batch in counted(work, "Evaluating, batch"):
-                    for name, value in self._forward(batch, draws, self.dtype).items():
-                        sums[name] = sums.get(name, 0) + value.double()
-        totals = {name: value.item() for name, value in sums.items()}
+                for micro, batch in counted(work, "Evaluating, batch"):
+                    for name, value in self._forward(batch, micro.draws, self.dtype, work.key).items():
+                        sums[name] = sums.get(name, 0) + (torch.zeros_like(value) if micro.filler else value).double()
+        totals = dict(zip(sums, self.world.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
         return {**self.task.metrics(totals, weight), "val_samples": len(examples)}
 
     @contextmanager
@@ -104,40 +132,46 @@ class Engine:
         """No gradients, no dropout and no trace in the global generators."""
         self._set_training(False)
         try:
-            with torch.no_grad(), seeded(derive(self.config.seed, "inference")), self._autocast(self.dtype):
-                yield
+            with self.sharding.forward_only(), torch.no_grad(), self._autocast(self.dtype):  # noqa: SIM117
+                with seeded(derive(self.config.seed, "inference")):
+                    yield
         finally:
             self._set_training(True)
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        """What the task exports, on the CPU and in fp32. The names of a tied parameter share one tensor."""
+    def whole_weights(self, scratch: Path) -> dict[str, Tensor]:
+        """On rank 0, what the task exports, on the CPU and in fp32. The names of a tied parameter share one tensor."""
         state = self.model.state_dict(keep_vars=True)
         chosen = {name: state[name] for name in self.task.exported_names(self.model)}
-        whole = {
-            tensor: tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
-            for tensor in set(chosen.values())
-        }
-        return {name: whole[tensor] for name, tensor in chosen.items()}
+        distinct = list({id(tensor): tensor for tensor in chosen.values()}.values())
+        if self.world.size > 1:
+            values = gather_to_disk(distinct, self.world, scratch)
+        else:
+            values = [x.detach().to("cpu", torch.float32 if x.is_floating_point() else None) for x in distinct]
+        by_id = dict(zip(map(id, distinct), values, strict=self.world.is_main))
+        return {name: by_id[id(tensor)] for name, tensor in chosen.items() if by_id}
 
-    def _forward(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype, watch: bool = False) -> Sums:
-        keys = [draw.key for draw in draws]
+    def _forward(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype, step_key: int) -> Sums:
+        keys, training = [draw.key for draw in draws], self.model.training
         batch, rows = tree_map_only(Tensor, self._to_device, (batch, sample_rows(keys)))
-        dropout = KeyedDropout(rows, axis=0, one_sample=len(draws) == 1)
-        # The global generators serve what keyed dropout can't reach, so that the same layout still repeats exactly.
-        with seeded(derive(*keys)), self._autocast(dtype), dropout.within("") if self.model.training else nullcontext():
+        dropout = KeyedDropout(rows, axis=0, one_sample=len(draws) == 1, step_key=step_key)
+        # A lone sample's draws follow from its key even where they come from the global generators.
+        watch = training and torch.is_grad_enabled() and self.task.max_samples != 1 and "unkeyed" not in self.facts
+        with seeded(derive(*keys)), self._autocast(dtype), dropout.within("") if training else nullcontext():
             before = generator_states() if watch else None
             sums = self.model(batch)
             if watch and generator_states() != before:
-                self._unkeyed_draws_reported = True
+                self.facts["unkeyed"] = True
                 log.warning(
-                    "The model draws random numbers other than by dropout (LayerDrop or router noise, say). "
-                    "This run repeats exactly on the same layout, but other micro-batches would draw differently."
+                    "The model draws random numbers other than by dropout or LayerDrop. "
+                    "This run repeats exactly on the same layout, but another layout would draw differently."
                 )
         return sums
 
-    @torch.no_grad()
     def _rehearse(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype) -> Sums:
-        return self._forward(batch, draws, dtype)
+        with self.sharding.forward_only(), torch.no_grad():
+            sums = self._forward(batch, draws, dtype, step_key=0)
+        # Rank 0's result for all, so that ranks that round differently still come to the same decision.
+        return self.world.on_main(lambda: {name: value.cpu() for name, value in sums.items()})
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda" and not tensor.is_cuda:
@@ -153,15 +187,3 @@ class Engine:
             trains = [parameter.requires_grad for parameter in part.parameters()]
             if trains and not any(trains) and not isinstance(part, torch.nn.ModuleList):
                 part.eval()
-
-    @contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
-                raise
-            raise TrainingError(
-                f"out of memory. Lower runtime.micro_batch_tokens (now {self.config.runtime.micro_batch_tokens}) or "
-                "set memory.recompute=true; neither changes the result. Else lower data.max_length or use model.lora."
-            ) from error

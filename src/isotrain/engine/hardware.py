@@ -1,28 +1,33 @@
 """What `auto` means on this machine."""
 
+from typing import Literal
+
 import torch
 
 from isotrain.config import Config
-from isotrain.errors import UserError, brief
+from isotrain.errors import brief
+from isotrain.parallel.world import World, uses_gpu
 from isotrain.terminal import log
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Enough for efficient matrix products; more only costs memory.
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
-# Compiling takes about a minute. Below this much work in the whole run, it doesn't win that back.
+# Compiling takes about a minute. Below this much work for a process, it doesn't win that back.
 _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 5e16}
 
 
-def choose_device(config: Config) -> torch.device:
-    if config.runtime.device == "cuda" and not torch.cuda.is_available():
-        raise UserError("runtime.device: cuda was asked for, but PyTorch sees no GPU")
-    if config.runtime.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+def settle(config: Config, world: World) -> torch.device:
+    """Write the device, the precision and the micro-batch size into the config. Rank 0 decides for all."""
+    device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu(config) else torch.device("cpu")
+    config.runtime.device = "cuda" if device.type == "cuda" else "cpu"
+    config.train.precision = world.on_main(lambda: choose_precision(config, device))
+    if config.runtime.micro_batch_tokens == "auto":
+        config.runtime.micro_batch_tokens = _MICRO_BATCH_TOKENS[device.type]
+    return device
 
 
-def choose_precision(config: Config, device: torch.device) -> str:
+def choose_precision(config: Config, device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
     if config.train.precision != "auto":
         return config.train.precision
     if device.type == "cuda":
@@ -31,11 +36,6 @@ def choose_precision(config: Config, device: torch.device) -> str:
     # Without matrix units for it, bf16 is slower than fp32 on a CPU, by 9 times with AVX2.
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return "bf16" if capabilities.get("amx_bf16") else "fp32"
-
-
-def choose_micro_batch_tokens(config: Config, device: torch.device) -> int:
-    asked = config.runtime.micro_batch_tokens
-    return _MICRO_BATCH_TOKENS[device.type] if asked == "auto" else asked
 
 
 def choose_compile(config: Config, device: torch.device, run_flops: float) -> bool:

@@ -1,10 +1,18 @@
-"""How much memory this process has needed."""
+"""How much memory this process has needed, and how much more it could have."""
 
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
+
+from isotrain.config import Config
+from isotrain.errors import TrainingError
+
+_CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -14,3 +22,26 @@ def peak_bytes(device: torch.device) -> int:
     if sys.platform == "linux":  # getrusage would include the peak of the process that started this one
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def free_host_bytes(processes: int = 1) -> int:
+    """This process's share of the free memory, within a container's limit, if `processes` like it run on the host."""
+    free = psutil.virtual_memory().available // processes
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            free = min(free, int(Path(path).read_text()) // processes - peak_bytes(torch.device("cpu")))
+    return free
+
+
+@contextmanager
+def explaining_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+            raise
+        raise TrainingError(
+            f"out of memory. These keep the result: a lower runtime.micro_batch_tokens (now "
+            f"{config.runtime.micro_batch_tokens}), memory.recompute=true, or more processes with parallel.zero=3. "
+            "These change it: a lower data.max_length, or model.lora."
+        ) from error

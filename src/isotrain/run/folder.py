@@ -2,17 +2,23 @@
 
 import json
 import math
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from isotrain.config import Config
 from isotrain.config_file import dump_config, load_config
-from isotrain.errors import UserError, brief
+from isotrain.errors import TrainingError, UserError, brief
 
 FORMAT_VERSION = 1
+# In `model/`: the step that its weights are from.
+STEP_MARK = ".step"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -26,6 +32,16 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(strict(value), indent=indent)
 
 
+def sync(path: Path) -> None:
+    """Put a file, or a folder's list of names, on the disk itself."""
+    if path.exists():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which takes the place of `target` only once it is whole."""
@@ -34,6 +50,8 @@ def replacing_folder(target: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        for path in [*partial.rglob("*"), partial]:
+            sync(path)
         if target.exists():
             shutil.rmtree(previous, ignore_errors=True)
             target.rename(previous)
@@ -44,31 +62,57 @@ def replacing_folder(target: Path) -> Iterator[Path]:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+    """Only rank 0's `writes`; on the other ranks, the methods that record do nothing."""
+
+    def __init__(self, path: str | Path, writes: bool = False) -> None:
+        self.path, self.writes = Path(path).expanduser().absolute(), writes
         self.config, self.summary = self.path / "config.yaml", self.path / "summary.json"
         self.metrics, self.samples = self.path / "metrics.jsonl", self.path / "samples.jsonl"
-        self.log, self.model = self.path / "train.log", self.path / "model"
+        self.log, self.model, self.checkpoints = self.path / "train.log", self.path / "model", self.path / "checkpoints"
+        # The system drops it with its process, so a dead run's lock is no obstacle.
+        self._lock = FileLock(self.path / ".lock", timeout=0)
 
-    def check_unused(self) -> None:
-        """Refuse a folder where we would overwrite anything, except a run that never made its first step."""
-        ours = [self.metrics, self.model] + ([] if self.log.exists() else [self.config, self.summary, self.samples])
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release(force=True)
+
+    def claim(self) -> None:
+        """Lock the folder, if a run has been here. Refuse it if we would overwrite what is somebody else's."""
         if self.path.is_file():
             raise UserError(f"output: {self.path} is a file, not a folder")
-        for path in ours:
+        if self.summary.is_file() or any(self.checkpoints.glob("step-*/manifest.json")):
+            self._take_lock()
+            return
+        for path in (self.config, self.metrics, self.samples, self.model, self.checkpoints):
             if path.exists():
-                raise UserError(f"output: {self.path} already holds {path.name}; choose another folder, or delete it")
+                raise UserError(f"output: {self.path} is no run folder, and holds {path.name}; choose another")
 
-    def create(self, config: Config) -> None:
+    def _take_lock(self) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.log.touch()
-            self._replace(self.config, dump_config(config))
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"output: another process is training in {self.path}") from None
         except OSError as error:
             raise UserError(f"output: can't write to {self.path}: {error.strerror}") from None
 
+    def begin(self, config: Config, summary: Mapping[str, Any]) -> None:
+        """Start or go on after `summary["step"]`: what an earlier attempt recorded beyond that step goes."""
+        if not self._lock.is_locked:
+            self._take_lock()
+            if self.summary.exists():
+                raise UserError(f"output: another process has trained in {self.path} meanwhile")
+        self.write_summary(summary)
+        self._replace(self.config, dump_config(config))
+        for path in (self.metrics, self.samples):
+            if path.exists():
+                lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+                self._replace(path, "".join(line for line in lines if _step_of(line) <= (summary["step"] or -1)))
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self._replace(self.summary, to_json({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n")
+        if self.writes:
+            self._replace(self.summary, to_json({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n")
 
     def read_summary(self) -> dict[str, Any]:
         if not self.summary.is_file():
@@ -88,15 +132,39 @@ class RunFolder:
         return load_config(self.config, ["model.trust_remote_code=false", *overrides])
 
     def append(self, path: Path, line: Mapping[str, Any]) -> None:
-        with path.open("a", encoding="utf-8") as file:
-            file.write(to_json(line) + "\n")
+        if self.writes:
+            with _explaining_failure(path), path.open("a", encoding="utf-8") as file:
+                file.write(to_json(line) + "\n")
 
-    @contextmanager
-    def replacing_model(self) -> Iterator[Path]:
-        with replacing_folder(self.model) as folder:
-            yield folder
+    def model_step(self) -> int | None:
+        mark = self.model / STEP_MARK
+        return int(mark.read_text()) if mark.is_file() else None
+
+    def replace_model(self, step: int, write: Callable[[Path], None]) -> None:
+        with _explaining_failure(self.model), replacing_folder(self.model) as folder:
+            write(folder)
+            (folder / STEP_MARK).write_text(f"{step}\n")
 
     def _replace(self, path: Path, text: str) -> None:
         partial = path.with_name(f".{path.name}.partial")
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+        with _explaining_failure(path):
+            partial.write_text(text, encoding="utf-8")
+            sync(partial)
+            partial.replace(path)
+
+
+def _step_of(line: str) -> float:
+    try:
+        return json.loads(line)["step"] if line.endswith("\n") else math.inf
+    except ValueError:  # cut off by a full disk or a crash
+        return math.inf
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(
+            f"can't write {path} ({brief(error)}). Make room, and run the same command again."
+        ) from None

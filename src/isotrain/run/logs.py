@@ -38,20 +38,24 @@ def _routed(logger: logging.Logger, handlers: list[logging.Handler], level: int)
 
 
 @contextmanager
-def logging_session() -> Iterator[Callable[[Path], None]]:
-    """Yields a function that names the log file. Earlier messages wait, so bad input leaves no folder behind."""
+def logging_session(quiet: bool = False) -> Iterator[Callable[[Path], None]]:
+    """Yields a function that names the log file. Earlier messages wait, so bad input leaves no folder behind.
+
+    All ranks but the first are `quiet`: they would say the same.
+    """
     from transformers.utils import logging as transformers_logging
 
     waiting = MemoryHandler(sys.maxsize, flushLevel=logging.NOTSET)
+    silent = logging.CRITICAL if quiet else None
     with ExitStack() as stack:
         if transformers_logging.is_progress_bar_enabled():
             stack.callback(transformers_logging.enable_progress_bar)
             transformers_logging.disable_progress_bar()
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
-        stack.enter_context(_routed(log, [_Terminal(logging.INFO), waiting], logging.DEBUG))
+        stack.enter_context(_routed(log, [_Terminal(logging.INFO), waiting], silent or logging.DEBUG))
         for name in _LIBRARIES:
-            stack.enter_context(_routed(logging.getLogger(name), [waiting], logging.WARNING))
+            stack.enter_context(_routed(logging.getLogger(name), [waiting], silent or logging.WARNING))
 
         def write_to(path: Path) -> None:
             file = logging.FileHandler(path, encoding="utf-8")

@@ -9,27 +9,27 @@ from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from isotrain.terminal import log, messages
+from isotrain.terminal import log, messages, shows_bars
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
 
 
 class StepProgress:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, done: int, steps: int) -> None:
         self._steps = steps
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         self._last_line = -float("inf")
         columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=messages, disable=not messages.is_terminal)
-        self._task = self._bar.add_task(f"step 0/{steps}", total=steps)
+        self._bar = Progress(*columns, console=messages, disable=not shows_bars())
+        self._task = self._bar.add_task(f"step {done}/{steps}", total=steps, completed=done)
 
     def __enter__(self) -> Self:
         self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if messages.is_terminal:
+        if not self._bar.disable:
             self._bar.stop()
 
     def show(self, step: int, metrics: Mapping[str, Any]) -> None:

@@ -19,17 +19,24 @@ def describe_sample(sample: Mapping[str, str]) -> str:
     return "\n".join(f"{name:>11}: " + text.strip().replace("\n", "\n" + " " * 13) for name, text in shortened.items())
 
 
+def new_summary() -> dict[str, Any]:
+    return {"status": "running", "step": 0, "best_step": None, "tokens": 0, "seconds": 0.0, "skipped_steps": 0}
+
+
 class Record:
-    def __init__(self, folder: RunFolder, progress: StepProgress, facts: Mapping[str, Any]) -> None:
-        self.folder, self._progress = folder, progress
-        self.summary: dict[str, Any] = {"status": "running", "step": 0, "best_step": None, **facts}
-        self.summary |= {"tokens": 0, "seconds": 0.0, "skipped_steps": 0}
-        self.best_score = math.inf
-        folder.write_summary(self.summary)
+    def __init__(self, folder: RunFolder, progress: StepProgress, summary: dict[str, Any]) -> None:
+        self.folder, self._progress, self.summary = folder, progress, summary
+
+    @property
+    def step(self) -> int:
+        return self.summary["step"]
 
     @property
     def best_step(self) -> int | None:
         return self.summary["best_step"]
+
+    def best(self, metric: str) -> float:
+        return math.inf if self.best_step is None else self.summary["best"][metric]
 
     def update(self, step: int, metrics: Mapping[str, Any]) -> None:
         self.folder.append(self.folder.metrics, {"step": step, **metrics})
@@ -52,8 +59,7 @@ class Record:
             self.folder.append(self.folder.samples, {"step": step, **sample})
             log.info(describe_sample(sample) + "\n")
 
-    def new_best(self, step: int, score: float, metrics: Mapping[str, float]) -> None:
-        self.best_score = score
+    def new_best(self, step: int, metrics: Mapping[str, float]) -> None:
         self.summary |= {"best_step": step, "best": dict(metrics)}
         self.folder.write_summary(self.summary)
 

@@ -1,9 +1,10 @@
 """What the commands need of a task, beyond what the loop does."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rich.console import RenderableType
 from torch import nn
@@ -19,6 +20,10 @@ class Decoding:
 
 
 class BuiltinTask(Task):
+    @abstractmethod
+    def recall(self, notes: Mapping[str, Any]) -> None:
+        """Take a checkpoint's `notes` in the place of reading the data."""
+
     @abstractmethod
     def preview(self, examples: Examples, count: int) -> Iterator[RenderableType]:
         """The first `count` examples as the model will see them, and the shape of the whole set."""

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import isotrain
 from isotrain.tasks.text import attention, head, module
 from tests import reference
-from tests.running import configure, first_step, start
+from tests.running import configure, first_step, losses, start
 from tests.tiny import DROPOUT, FAMILIES, PLAIN_FAMILIES, make_rows
 
 
@@ -28,7 +28,7 @@ def assert_equals_stock(folder, tmp_path, *overrides, rows=None):
 def test_loss_and_gradients_equal_a_plain_loop(family, tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 4000)  # several chunks, the last one short
     engine = assert_equals_stock(tiny(family), tmp_path, "runtime.micro_batch_tokens=90")
-    assert engine.proof["path"] == ("plain" if family in PLAIN_FAMILIES else "fast")
+    assert engine.facts["path"] == ("plain" if family in PLAIN_FAMILIES else "fast")
     assert engine.model.fast == (family not in PLAIN_FAMILIES)
 
 
@@ -38,7 +38,7 @@ def test_weights_stored_in_bf16_train_like_a_stock_fp32_load(family, tiny, tmp_p
 
 
 def test_the_plain_path_on_request(tiny, tmp_path):
-    assert assert_equals_stock(tiny("gemma2"), tmp_path, "runtime.fast_path=false").proof["path"] == "plain"
+    assert assert_equals_stock(tiny("gemma2"), tmp_path, "runtime.fast_path=false").facts["path"] == "plain"
 
 
 def test_a_window_and_a_cap_beyond_the_probes_reach_are_honoured(tiny, tmp_path):
@@ -64,7 +64,7 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.
     ],
 )
 def test_settings_that_the_fast_path_lacks_are_refused_by_name(family, changes, reason, tiny, tmp_path):
-    assert reason in assert_equals_stock(tiny(family, **changes), tmp_path).proof["path_reason"]
+    assert reason in assert_equals_stock(tiny(family, **changes), tmp_path).facts["path_reason"]
 
 
 def test_a_chunked_mask_is_not_taken_for_a_window():
@@ -76,7 +76,7 @@ def test_a_chunked_mask_is_not_taken_for_a_window():
 
 
 def leak_between_samples(monkeypatch):
-    monkeypatch.setattr(module, "Packing", lambda lengths, bounds: attention.Packing([sum(lengths)], bounds))
+    monkeypatch.setattr(module, "Packing", lambda lengths, *rest: attention.Packing([sum(lengths)], *rest))
 
 
 def forget_the_window(monkeypatch):
@@ -109,13 +109,13 @@ def test_the_probe_catches_a_wrong_fast_path(family, fault, precision, tiny, tmp
 def test_the_probe_catches_a_leak_with_frozen_16_bit_weights(tiny, tmp_path, monkeypatch):
     leak_between_samples(monkeypatch)
     engine, _ = start(configure(tmp_path, tiny(), "train.precision=bf16", "model.lora.rank=2"))
-    assert "on a probe" in engine.proof["path_reason"]
+    assert "on a probe" in engine.facts["path_reason"]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2"])
 def test_editing_one_sample_leaves_the_others_alone(family, tiny, tmp_path):
     engine, work = start(configure(tmp_path, tiny(family)))
-    [(draws, batch)] = work
+    [((draws, _), batch)] = work
     edited = batch.ids.clone()
     edited[: batch.lengths[0]] = 5
     before, after = (
@@ -207,13 +207,24 @@ def test_recomputation_keeps_less(tiny, tmp_path):
     assert kept("memory.recompute=true") < kept("memory.recompute=1") < kept()
 
 
-def test_draws_that_cannot_be_keyed_are_named_and_repeat(tiny, tmp_path):
-    runs = []
-    for name in "ab":
-        config = configure(tmp_path / name, tiny("opt", layerdrop=0.5), "train.steps=4")
-        runs.append(isotrain.train(config)["loss"])
-        assert "draws random numbers other than by dropout" in (Path(config.output) / "train.log").read_text()
-    assert runs[0] == runs[1]
+def test_layerdrop_holds_for_the_whole_step(tiny, tmp_path):
+    runs = {}
+    for name, folder, tokens in [
+        ("a", tiny("opt", layerdrop=0.5), 1),
+        ("b", tiny("opt", layerdrop=0.5), 999),
+        ("c", tiny("opt"), 999),
+    ]:
+        config = configure(
+            tmp_path / name, folder, "train.steps=6", "optimizer.lr=0", f"runtime.micro_batch_tokens={tokens}"
+        )
+        assert isotrain.train(config)["path"] == "fast"
+        runs[name] = losses(config.output)
+    assert runs["a"] == pytest.approx(runs["b"], abs=1e-5)
+    assert len({round(loss, 4) for loss in runs["a"]}) > 1 == len({round(loss, 4) for loss in runs["c"]})
+
+
+def test_router_noise_takes_the_plain_path_where_it_is_keyed_by_sample(tiny, tmp_path):
+    assert not start(configure(tmp_path, tiny("mixtral", router_jitter_noise=0.1)))[0].model.fast
 
 
 def test_the_routers_loss_is_off_unless_asked_for(tiny, tmp_path):

@@ -16,7 +16,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 @pytest.fixture
 def run(tmp_path):
     yield tmp_path / "run"
-    shutil.rmtree(tmp_path / "run" / "model", ignore_errors=True)
+    for large in ("model", "checkpoints", "merged"):
+        shutil.rmtree(tmp_path / "run" / large, ignore_errors=True)
 
 
 def first_rows(path, count):
@@ -77,7 +78,7 @@ def test_a_base_model_tuned_on_chat_with_lora_stops_by_itself(shared_data, tmp_p
     data = [f"data.train={write_jsonl(tmp_path / 'chat.jsonl', rows)}", "data.max_length=80", "eval.samples=0"]
     overrides = [f"output={run}", f"model.name={SMOL}", "train.epochs=2", "optimizer.lr=1e-3", *data]
     isotrain.train(isotrain.load_config("chat-lora", overrides))
-    trained.export(Path(run), run / "merged", True, [])
+    trained.export(trained.Trained(Path(run)), run / "merged", True)
     model, tokenizer = (kind.from_pretrained(run / "merged") for kind in (AutoModelForCausalLM, AutoTokenizer))
     for question in ["What is the capital of France?", "Who wrote Hamlet?", "What do bees make?"]:
         messages = [{"role": "user", "content": question}]

@@ -19,6 +19,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from isotrain.dropout import KeyedDropout, drop, spelled_out_attention
+from isotrain.parallel.sequence import SequenceGroup
 
 PACKED = "isotrain_packed"
 
@@ -43,6 +44,8 @@ class Unsupported(Exception):
 class Packing:
     lengths: list[int]
     bounds: Tensor  # [samples + 1], int32: where each sample starts, and the last one ends
+    rows: Tensor  # [tokens], the keys of dropout
+    group: SequenceGroup | None = None  # if each of its ranks holds only a stretch of the tokens
     window: int | None = None
 
 
@@ -96,9 +99,20 @@ def _attend(
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    if not dropout and softcap is None and _has_varlen_kernel(query, value):
-        return _in_one_kernel(query, key, value, attention_mask, scaling), None
-    return _sample_by_sample(query, key, value, attention_mask, scaling, softcap, dropout), None
+    packing, keyed = attention_mask, KeyedDropout.current()
+    assert keyed is not None or not dropout, "training passes run under keyed dropout"
+    site = keyed.next_site() if keyed and dropout else 0
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, first_head: int) -> Tensor:
+        if not dropout and softcap is None and _has_varlen_kernel(query, value):
+            return _in_one_kernel(query, key, value, packing, scaling)
+        dropper = partial(drop, p=dropout, site=site, first_head=first_head) if dropout else None
+        return _sample_by_sample(query, key, value, packing, scaling, softcap, dropper)
+
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    if packing.group is None:
+        return attend(query, key, value, 0)[None], None
+    return packing.group.attention(attend, query, key, value, sum(packing.lengths))[None], None
 
 
 def _has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
@@ -117,6 +131,7 @@ def _repeat_heads(query: Tensor, x: Tensor) -> Tensor:
 
 
 def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None) -> Tensor:
+    """Tensors are [tokens, heads, dim], here and below."""
     longest = max(packing.lengths)
     windowed = packing.window is not None and packing.window < longest
     options: dict[str, Any] = {"scale": scale, "window_size": ((packing.window or 0) - 1 if windowed else -1, 0)}
@@ -124,10 +139,10 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, packing: Packing, 
         options["enable_gqa"] = key.shape[1] != query.shape[1]
     else:
         key, value = _repeat_heads(query, key), _repeat_heads(query, value)
-    query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
+    query, key, value = (x.contiguous() for x in (query, key, value))
     output = varlen_attn(query, key, value, packing.bounds, packing.bounds, longest, longest, **options)
     assert isinstance(output, Tensor)
-    return output[None]
+    return output
 
 
 def _sample_by_sample(
@@ -137,32 +152,29 @@ def _sample_by_sample(
     packing: Packing,
     scale: float | None,
     softcap: float | None,
-    dropout: float,
+    dropper: Callable[..., Tensor] | None,
 ) -> Tensor:
     if query.is_cuda:  # there, grouped heads in fp32 or under a mask would get the kernel with quadratic memory
         key, value = _repeat_heads(query, key), _repeat_heads(query, value)
-    droppers: list[Callable[[Tensor], Tensor] | None] = [None] * len(packing.lengths)
-    if dropout:
-        keyed = KeyedDropout.current()
-        assert keyed is not None, "training passes run under keyed dropout"
-        site = keyed.next_site()
-        droppers = [partial(drop, p=dropout, site=site, rows=rows) for rows in keyed.rows.split(packing.lengths)]
+    heads_first = (x.transpose(0, 1)[None].split(packing.lengths, dim=2) for x in (query, key, value))
     outputs = []
-    for q, k, v, dropper in zip(*(x.split(packing.lengths, 2) for x in (query, key, value)), droppers, strict=True):
+    for q, k, v, rows in zip(*heads_first, packing.rows.split(packing.lengths), strict=True):
         spelled_out = dropper is not None or softcap is not None
         mask = None
         if spelled_out or (packing.window is not None and packing.window < q.shape[2]):
             positions = torch.arange(q.shape[2], device=q.device)
             mask = _visible(positions, positions, packing.window)
         if spelled_out:
-            output = spelled_out_attention(q, k, v, mask, scale, softcap, dropper)
+            output = spelled_out_attention(
+                q, k, v, mask, scale, softcap, partial(dropper, rows=rows) if dropper else None
+            )
         else:
             grouped = k.shape[1] != q.shape[1]
             output = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
             )
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+    return torch.cat(outputs, dim=1).squeeze(0)
 
 
 AttentionInterface.register(PACKED, _attend)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from isotrain.dropout import token_rows
+from isotrain.parallel.sequence import SequenceGroup
 
 
 class Tokens(NamedTuple):
@@ -43,3 +45,17 @@ def pack(samples: Sequence[Tokens], keys: Sequence[int]) -> TokenBatch:
         bounds=torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32),
         lengths=lengths,
     )
+
+
+def stretch_of(batch: TokenBatch, group: SequenceGroup) -> tuple[TokenBatch, slice, Tensor]:
+    """The batch, this rank's stretch of its tokens, and the numbers of the targets that the stretch predicts.
+
+    Targets were shifted before the split, so none is lost at a cut. A batch with fewer tokens than the group has
+    ranks gets one more sample, without targets: a model can't run on nothing.
+    """
+    if (missing := group.size - len(batch.ids)) > 0:
+        ids, positions, rows = (F.pad(x, (0, missing)) for x in (batch.ids, batch.positions, batch.rows))
+        bounds, lengths = F.pad(batch.bounds, (0, 1), value=group.size), [*batch.lengths, missing]
+        batch = batch._replace(ids=ids, positions=positions, rows=rows, bounds=bounds, lengths=lengths)
+    own = group.own(len(batch.ids))
+    return batch, own, ((batch.predictors >= own.start) & (batch.predictors < own.stop)).nonzero().squeeze(1)

@@ -58,6 +58,10 @@ class RandomExamples(TextExamples):
         self.target_counts = self.lengths - 1
         self._vocabulary, self._key = vocabulary, key
 
+    @property
+    def digest(self) -> str:
+        return content_key(int(self.lengths[0]), self._vocabulary, self._key)
+
     def tokens(self, index: int) -> Tokens:
         ids = random_words(derive(self._key, index), int(self.lengths[index])) % self._vocabulary
         return Tokens(ids.astype(np.int32), np.arange(len(ids)) > 0, len(ids) // 2)
@@ -75,7 +79,7 @@ class CachedExamples(TextExamples):
             while group := list(islice(samples, 1024)):
                 yield _record_batch(group)
 
-        self._table, self._rows = cached(key, _SCHEMA, prepare)
+        self._table, self._rows, self._digest = cached(key, _SCHEMA, prepare)
         self.lengths, self.target_counts = (self._table[name].to_numpy() for name in ("length", "target_count"))
         if not len(self):
             limited = any("max_length" in reason for reason in self._rows.dropped)
@@ -85,6 +89,10 @@ class CachedExamples(TextExamples):
     @property
     def rows(self) -> RowCounts:
         return self._rows
+
+    @property
+    def digest(self) -> str:
+        return self._digest
 
     def tokens(self, index: int) -> Tokens:
         ids, targets = (self._table[name][index].values.to_numpy(zero_copy_only=False) for name in ("ids", "targets"))

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.dropout import KeyedDropout
+from isotrain.parallel.sequence import SequenceGroup
 from isotrain.task import Sums
 from isotrain.tasks.text.attention import PACKED, Packing, Unsupported, packed
-from isotrain.tasks.text.batch import TokenBatch
+from isotrain.tasks.text.batch import TokenBatch, stretch_of
 from isotrain.tasks.text.head import LogitMap, chunked_score, score, summed_loss
 
 
@@ -23,6 +24,7 @@ class LanguageModel(nn.Module):
         self.router_loss = router_loss
         self.logit_map = LogitMap()
         self.fast = False
+        self.sequence_group: SequenceGroup | None = None
         self.vocabulary: int = network.config.get_text_config().vocab_size
         self._stock_attention = network.config._attn_implementation
 
@@ -34,25 +36,32 @@ class LanguageModel(nn.Module):
     def forward(self, batch: TokenBatch) -> Sums:
         training = self.training and torch.is_grad_enabled()
         options = {"use_cache": False} | ({"output_router_logits": True} if self.router_loss and training else {})
+        group = self.sequence_group if self.fast else None
+        batch, own, chosen = stretch_of(batch, group) if group else (batch, slice(0, None), slice(None))
+        predictors, labels = batch.predictors[chosen] - own.start, batch.labels[chosen]
         dropout = KeyedDropout.current()
-        with dropout.keyed_by(batch.rows, axis=-2) if dropout else nullcontext():
+        with dropout.keyed_by(batch.rows[own], axis=-2) if dropout else nullcontext():
             if self.fast:
-                hidden, output = self._hidden_states(batch, options)
+                hidden, output = self._hidden_states(batch, own, options)
             else:
                 output = self.network(input_ids=batch.ids[None], **options)
-        if not self.fast:
-            losses, hits = score(output.logits[0, batch.predictors], batch.labels)
-        else:
+        balance = self.router_loss * output.aux_loss * len(labels) if self.router_loss and training else 0
+        if self.fast:
             head = self.network.get_output_embeddings()
-            arguments = head, self.logit_map, hidden.index_select(0, batch.predictors), batch.labels, self.vocabulary
-            losses, hits = (summed_loss(*arguments), None) if training else chunked_score(*arguments)  # type: ignore[assignment]
-        if not training:
-            sums = {"loss": losses.sum(dtype=torch.float64), "correct": hits.sum()}
-            return sums | ({"losses": losses} if batch.itemised else {})
-        balance = self.router_loss * output.aux_loss * len(batch.labels) if self.router_loss else 0
-        return {"loss": losses.sum() + balance}
+            arguments = head, self.logit_map, hidden.index_select(0, predictors), labels, self.vocabulary
+            if training:
+                return {"loss": summed_loss(*arguments) + balance}
+            losses, hits = chunked_score(*arguments)
+        else:
+            losses, hits = score(output.logits[0, predictors], labels)
+        sums = {"loss": losses.sum(dtype=torch.float64) + balance, "correct": hits.sum()}
+        if batch.itemised:
+            every = losses.new_zeros(len(batch.labels))
+            every[chosen] = losses
+            sums["losses"] = group.sum(every) if group else every
+        return sums
 
-    def _hidden_states(self, batch: TokenBatch, options: dict[str, bool]) -> tuple[Tensor, Any]:
+    def _hidden_states(self, batch: TokenBatch, own: slice, options: dict[str, bool]) -> tuple[Tensor, Any]:
         """Runs the stock forward pass, takes what it hands to its output layer, and leaves that layer no work."""
         taken: list[Tensor] = []
 
@@ -62,12 +71,12 @@ class LanguageModel(nn.Module):
 
         hook = self.network.get_output_embeddings().register_forward_pre_hook(take)
         try:
-            with packed(Packing(batch.lengths, batch.bounds)):
+            with packed(Packing(batch.lengths, batch.bounds, batch.rows, self.sequence_group)):
                 output = self.network(
-                    input_ids=batch.ids[None],
-                    position_ids=batch.positions[None],
+                    input_ids=batch.ids[None, own],
+                    position_ids=batch.positions[None, own],
                     # With a mask given, transformers doesn't search the positions for packed samples itself.
-                    attention_mask=torch.ones_like(batch.ids)[None],
+                    attention_mask=torch.ones_like(batch.ids[None, own]),
                     **options,
                 )
         finally:

@@ -14,6 +14,7 @@ from isotrain.data.examples import Examples
 from isotrain.data.sources import open_source
 from isotrain.errors import UserError
 from isotrain.keys import derive
+from isotrain.parallel.sequence import SequenceGroup
 from isotrain.task import Rehearse
 from isotrain.tasks.builtin import BuiltinTask, Decoding
 from isotrain.tasks.text import exporting
@@ -100,6 +101,14 @@ class TextTask(BuiltinTask):
         self._longest = max(self._longest, int(examples.lengths.max()))
         return examples
 
+    def notes(self) -> dict[str, Any]:
+        return {"schema": self.schema}
+
+    def recall(self, notes: Mapping[str, Any]) -> None:
+        self.schema = notes["schema"]
+        if self.schema == "chat":
+            self._prepare_chat()
+
     def _prepare_chat(self) -> None:
         if not self.tokenizer.chat_template:
             log.info("The model has no chat template; using the default one, which the export will carry.")
@@ -110,6 +119,7 @@ class TextTask(BuiltinTask):
     def build(self) -> LanguageModel:
         settings = self.config.model
         network = self._network = self._base()
+        self._flops = None
         end_of_turn = self.encoder.chat.end_of_turn if self.schema == "chat" else self.tokenizer.eos_token_id
         if settings.lora is not None:
             from isotrain.tasks.text.lora import add_adapter
@@ -138,11 +148,17 @@ class TextTask(BuiltinTask):
         # The method that each transformers model writes to initialise one of its modules.
         self._network._init_weights(module)
 
+    def split_sequences(self, model: nn.Module, group: SequenceGroup) -> None:
+        assert isinstance(model, LanguageModel)
+        model.sequence_group = group
+
     def prove(self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
         assert isinstance(model, LanguageModel)
         reason: str | None = "runtime.fast_path is false"
         if self.config.runtime.fast_path:
             reason = choose_path(model, rehearse, precisions, self._longest or self.encoder.max_length)
+        if reason is not None and model.sequence_group is not None:
+            raise UserError(f"parallel.sequence: {self.architecture.model_type} can't be split, because {reason}")
         self.max_samples = None if reason is None else 1
         if reason is None:
             log.info("Fast path: no padding, attention per sample, logits for targets only. It matched on a probe.")

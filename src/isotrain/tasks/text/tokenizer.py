@@ -38,7 +38,8 @@ def load_tokenizer(config: Config) -> Any:
     if config.model.new_tokens:
         tokenizer.add_tokens(config.model.new_tokens, special_tokens=True)
     if config.data.chat_template is not None:
-        tokenizer.chat_template = _read_template(config.data.chat_template)
+        # The run records the template itself, so it doesn't depend on the file.
+        tokenizer.chat_template = config.data.chat_template = _read_template(config.data.chat_template)
     return tokenizer
 
 

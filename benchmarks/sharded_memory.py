@@ -1,0 +1,81 @@
+"""What a rank holds of SmolLM2-135M's training state at stage 3, and of one long sample's activations when it is split.
+
+Memory is the growth of the process's resident set, mapped files included, over what it was before the phase.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from measure import MODEL
+
+LENGTH = 2048
+
+
+def resident(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
+
+
+def reset_peak() -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident("VmRSS")
+
+
+def rank_main(overrides: list[str]) -> None:
+    import transformers.models.llama.modeling_llama  # noqa: F401 (imports are not state)
+
+    from isotrain import load_config
+    from isotrain.commands.data import load_data
+    from isotrain.engine.engine import Engine
+    from isotrain.engine.update import Updater
+    from isotrain.parallel.world import join_world
+    from isotrain.tasks import builtin_task
+
+    work = {"model": {"name": MODEL}, "train": {"batch_size": 1, "precision": "fp32"}, "runtime": {"device": "cpu"}}
+    config = load_config(work, overrides)
+    world, task = join_world(config), builtin_task(config)
+    data = load_data(task, config, world)
+    before = reset_peak()
+    engine = Engine(task, config, world)
+    found = {"loading": resident("VmHWM") - before}
+    engine.prove()
+    updater, idle = Updater(engine, steps=1), reset_peak()
+    engine.model.register_forward_hook(lambda *_: found.update(activations=resident("VmRSS") - idle))
+    engine.backward(engine.plan(data.training, data.order.draws(1)), 1.0)
+    updater.gradient_norm()
+    found |= {"state": resident("VmRSS") - before}
+    updater.update(1, 0.0)
+    found |= {"peak": max(resident("VmHWM") - before, found["loading"])}
+    worst = dict(zip(found, world.most(*found.values()), strict=True))
+    if world.is_main:
+        print(json.dumps(worst), flush=True)
+    world.gather(None)
+    os._exit(0)
+
+
+def measure(processes: int, *overrides: str) -> dict[str, float]:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    # Freed memory goes straight back to the system, so the resident set is what is held.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output([*torchrun, __file__, *overrides], env=environment, stderr=subprocess.DEVNULL)
+    return {name: size / 2**20 for name, size in json.loads(output.splitlines()[-1]).items()}
+
+
+def main() -> None:
+    short, long = "data.train={random_tokens: 8}", f"data.train={{random_tokens: {LENGTH}}}"
+    one, four = measure(1, short), measure(4, short, "parallel.zero=3")
+    whole, split = measure(1, long), measure(2, long, "parallel={zero: 3, sequence: 2}")
+    print("| | one process, MiB | the fullest rank, MiB | share |\n|---|--:|--:|--:|")
+    for name, alone, rank in [
+        ("weights, gradients and optimizer; stage 3 on 4 ranks", one["state"], four["state"]),
+        ("the peak while loading, against that state", one["state"], four["loading"]),
+        ("the peak of a step, with gathered weights and buffers", one["peak"], four["peak"]),
+        (f"activations of {LENGTH} tokens; a sequence group of 2", whole["activations"], split["activations"]),
+    ]:
+        print(f"| {name} | {alone:.0f} | {rank:.0f} | {rank / alone:.0%} |")
+
+
+if __name__ == "__main__":
+    rank_main(sys.argv[1:]) if "RANK" in os.environ else main()

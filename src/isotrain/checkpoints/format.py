@@ -1,0 +1,159 @@
+"""A checkpoint on disk: tensors by `torch.distributed.checkpoint`, scalars in JSON, and a manifest of checksums."""
+
+import json
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+import xxhash
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from isotrain.config import Config
+from isotrain.errors import UserError, brief
+from isotrain.run.folder import FORMAT_VERSION
+
+MANIFEST, STATE, METADATA = "manifest.json", "state.json", ".metadata"
+
+_ALLOWED = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+class Damaged(UserError):
+    """A file of a checkpoint is not as it was written."""
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def published(folder: Path) -> dict[int, Path]:
+    """The checkpoints under `folder` by step, oldest first."""
+    found = {int(path.name[5:]): path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)}
+    return dict(sorted(found.items()))
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(2**22):
+            digest.update(piece)
+        return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+def _manifest_text(version: int, files: Mapping[str, Any]) -> str:
+    content = {"format_version": version, "files": files}
+    own = xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+    return json.dumps(content | {"xxh3_128": own}, sort_keys=True, indent=1) + "\n"
+
+
+def write_synced(path: Path, text: str) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_manifest(folder: Path, files: Mapping[str, Any]) -> None:
+    write_synced(folder / MANIFEST, _manifest_text(FORMAT_VERSION, files))
+
+
+class _AllowList(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
+            return PurePosixPath  # where it was written; nothing reads that
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which a checkpoint has no business calling")
+        return super().find_class(module, name)
+
+
+def _read_metadata(folder: Path) -> Metadata:
+    try:
+        with (folder / METADATA).open("rb") as file:
+            metadata = _AllowList(file).load()
+        if not all(isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
+            raise ValueError("it holds something other than tensors")
+        for place in metadata.storage_data.values():
+            if place.transform_descriptors or not re.fullmatch(r"\w+\.distcp", place.relative_path):
+                raise ValueError("it points outside the checkpoint")
+    except Exception as error:  # unpickling can raise nearly anything
+        raise Damaged(f"{folder / METADATA} is refused: {brief(error)}") from None
+    return metadata
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return _read_metadata(Path(self.path))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: Config
+    state: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]
+
+    @property
+    def step(self) -> int:
+        return self.state["summary"]["step"]
+
+    def load(self, targets: dict[str, Tensor], group: Any) -> None:
+        """Fill `targets` in place, however they are sharded now. `group` is None in a lone process."""
+        for name, target in targets.items():
+            if self.shapes.get(name) != tuple(target.shape):
+                found = f"it with the shape {list(self.shapes[name])}" if name in self.shapes else "no such tensor"
+                raise UserError(f"the model needs {name} with the shape {list(target.shape)}; {self.path} has {found}")
+        dcp.load(targets, storage_reader=_Reader(self.path), process_group=group, no_dist=group is None)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Checks every file against the manifest first."""
+    try:
+        text = (folder / MANIFEST).read_bytes().decode()
+        manifest = json.loads(text)
+        version, files = int(manifest["format_version"]), dict(manifest["files"])
+        whole = text == _manifest_text(version, files) and all(Path(name).name == name for name in files)
+    except FileNotFoundError:
+        raise Damaged(f"{folder / MANIFEST} is missing") from None
+    except (ValueError, KeyError, TypeError):
+        whole = False
+    if not whole:
+        raise Damaged(f"{folder / MANIFEST} doesn't match its own checksum")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {version}; upgrade isotrain to open it")
+
+    def check(name: str) -> None:
+        path, expected = folder / name, files[name]
+        if not path.is_file():
+            raise Damaged(f"{path} is missing")
+        if (size := path.stat().st_size) != expected["bytes"]:
+            raise Damaged(f"{path} has {size:,} bytes of {expected['bytes']:,}")
+        if describe_file(path) != expected:
+            raise Damaged(f"{path} doesn't match its checksum")
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, files))
+    entries: dict[str, Any] = _read_metadata(folder).state_dict_metadata
+    state = json.loads((folder / STATE).read_text(encoding="utf-8"))
+    shapes = {name: tuple(entry.size) for name, entry in entries.items()}
+    return Checkpoint(folder, Config.model_validate(state["config"]), state, shapes)

@@ -1,0 +1,156 @@
+"""Finds where a run left off, and decides whether this command is the same run."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from isotrain.checkpoints.format import Checkpoint, Damaged, open_checkpoint, published
+from isotrain.config import Config
+from isotrain.engine.schedule import rate_factor
+from isotrain.errors import UserError
+from isotrain.run.folder import RunFolder
+from isotrain.terminal import log
+
+_WHAT = {"task", "seed", "model", "data", "train", "optimizer"}
+# The data is compared by content and the length in steps.
+_NOT_BY_VALUE = ("data.train", "data.validation", "train.steps", "train.epochs", "model.trust_remote_code")
+_FOLDERS = ("model.name", "model.tokenizer", "model.lora.adapter", "model.start_from")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What a run folder holds of an earlier attempt."""
+
+    config: Config
+    summary: dict[str, Any]
+    checkpoint: Checkpoint | None
+    finished: bool
+
+
+def find_earlier(folder: RunFolder) -> Earlier | None:
+    last = folder.read_summary() if folder.summary.is_file() else {}
+    finished = last.get("status") == "finished" and folder.model_step() == last.get("model_step")
+    if (checkpoint := _newest_whole(folder.checkpoints)) is not None:
+        return Earlier(
+            checkpoint.config, checkpoint.state["summary"], checkpoint, finished and checkpoint.step == last["step"]
+        )
+    if (step := last.get("checkpoint_step")) and not finished:
+        raise UserError(
+            f"{folder.checkpoints} held a checkpoint of step {step}, and holds none now. "
+            "Put it back; to start afresh, choose another output."
+        )
+    return Earlier(folder.read_config([]), last, None, finished) if last and folder.metrics.exists() else None
+
+
+def _newest_whole(folder: Path) -> Checkpoint | None:
+    for path in folder.glob("step-*.removing"):
+        shutil.rmtree(path)
+    for path in folder.glob("step-*.partial"):
+        log.warning(f"{path} was never finished. It is set aside as {_set_aside(path, 'unfinished').name}.")
+    damaged: dict[Path, Damaged] = {}
+    for path in reversed(published(folder).values()):
+        try:
+            checkpoint = open_checkpoint(path)
+        except Damaged as problem:
+            damaged[path] = problem
+            continue
+        for bad, reason in damaged.items():
+            log.warning(f"{reason}. That checkpoint is set aside as {_set_aside(bad, 'damaged').name}.")
+        return checkpoint
+    if damaged:  # they stay in place: the cause may pass, and the next attempt must not start afresh either
+        raise UserError(
+            f"no checkpoint is whole: {'; '.join(map(str, damaged.values()))}. To start afresh, choose another output."
+        )
+    return None
+
+
+def _set_aside(path: Path, reason: str) -> Path:
+    names = (path.with_suffix(f".{reason}" + (f"-{number}" if number > 1 else "")) for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def reuse_choices(config: Config, earlier: Config, device: str) -> None:
+    """What `auto` chose stays chosen. Another kind of device chooses anew, except for the precision."""
+    if config.train.precision == "auto":
+        config.train.precision = earlier.train.precision
+    config.eval.every = config.eval.every or earlier.eval.every
+    if device == earlier.runtime.device:
+        for section, key in [("runtime", "micro_batch_tokens"), ("runtime", "compile"), ("memory", "recompute")]:
+            if getattr(getattr(config, section), key) == "auto":
+                setattr(getattr(config, section), key, getattr(getattr(earlier, section), key))
+
+
+def check_same_run(config: Config, steps: int, data: Mapping[str, Any], earlier: Earlier) -> None:
+    then, now = (dict(_flat(each.model_dump(include=_WHAT))) for each in (earlier.config, config))
+    changes = [
+        f"{key} was {then.get(key)!r}, and is {now.get(key)!r}"
+        for key in then | now
+        if then.get(key) != now.get(key) and not _excused(key, then.get(key), now.get(key))
+    ]
+    for split, content in data.items():
+        if (old := earlier.summary["data"][split]) != content:
+            changes.append(f"data.{split} was {_describe(old)}, and is {_describe(content)}")
+    old_steps, checkpoint = earlier.summary["steps"], earlier.checkpoint
+    longer = checkpoint is not None and steps > old_steps and not changes
+    if longer and config.checkpoint.extend:
+        log.warning(f"Extending the run from {old_steps} to {steps} steps. {_schedule_change(config, steps, earlier)}")
+        return
+    if steps != old_steps:
+        changes.append(f"train.steps was {old_steps}, and is {steps}")
+    if not changes:
+        return
+    ways = [f"To extend it, add checkpoint.extend=true. {_schedule_change(config, steps, earlier)}"] if longer else []
+    ways += ["To start afresh, choose another output."]
+    ways += (
+        [f"To start there from this run's weights, also add model.start_from={checkpoint.path}"] if checkpoint else []
+    )
+    raise UserError(f"output: {config.output} holds another run: {'; '.join(changes)}.\n" + "\n".join(ways))
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _excused(key: str, old: Any, new: Any) -> bool:
+    if key in _FOLDERS and old and new and Path(old).is_absolute() and not Path(old).exists():
+        # It has moved, and frozen weights are still checked; or it is gone, like a checkpoint that was started from.
+        return Path(new).is_dir() or Path(new).name == Path(old).name
+    return any(key == name or key.startswith(f"{name}.") for name in _NOT_BY_VALUE)
+
+
+def _describe(content: Mapping[str, Any] | None) -> str:
+    return "absent" if content is None else f"{content['examples']:,} examples with the hash {content['digest'][:12]!r}"
+
+
+def _schedule_change(config: Config, steps: int, earlier: Earlier) -> str:
+    settings, step = config.optimizer, earlier.summary["step"]
+    if settings.schedule == "constant":
+        return "The learning rate is constant, so it becomes the very run that was this long from the start."
+    last = settings.lr * rate_factor(settings, step, earlier.summary["steps"])
+    following = settings.lr * rate_factor(settings, step + 1, steps)
+    return (
+        f"The {settings.schedule} schedule stretches over the new length: the rate goes from {last:.3g} at step {step} "
+        f"to {following:.3g} at the next, so it differs from a run that was this long from the start."
+    )
+
+
+def locate(path: Path, which: str = "last") -> Checkpoint:
+    """The checkpoint at `path`, or the one of the run there that `which` names: last, best or a step."""
+    if not (path / "checkpoints").is_dir():
+        if not path.is_dir():
+            raise UserError(f"{path}: no such checkpoint or run folder")
+        return open_checkpoint(path)
+    kept = published(path / "checkpoints")
+    step = int(which) if which.isdecimal() else max(kept, default=None) if which in ("last", "best") else None
+    if which == "best":
+        step = RunFolder(path).read_summary()["best_step"] or step
+    if step is None or step not in kept:
+        raise UserError(f"{path} has no checkpoint {which!r}; it keeps the steps {', '.join(map(str, kept)) or 'none'}")
+    return open_checkpoint(kept[step])

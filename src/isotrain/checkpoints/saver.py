@@ -1,0 +1,182 @@
+"""Writes checkpoints, beside training where memory allows, and publishes each only once it is whole."""
+
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from isotrain.checkpoints.format import (
+    METADATA,
+    STATE,
+    describe_file,
+    folder_name,
+    published,
+    write_manifest,
+    write_synced,
+)
+from isotrain.checkpoints.state import State
+from isotrain.data.cache import cache_folder
+from isotrain.errors import TrainingError, UserError, brief
+from isotrain.memory.usage import free_host_bytes
+from isotrain.parallel.files import receive_files, sees_main_folder, send_files
+from isotrain.parallel.sharding import local
+from isotrain.run.folder import RunFolder, sync, to_json
+from isotrain.terminal import log
+
+
+class Saver:
+    def __init__(self, state: State, folder: RunFolder) -> None:
+        self.state, self.folder, self.settings = state, folder, state.engine.config.checkpoint
+        self._world = state.engine.world.for_another_thread()
+        self._sees_folder = sees_main_folder(self._world, folder.path)
+        self._pending: Future[int] | None = None
+        self._last_save = time.monotonic()
+
+    def overdue(self) -> bool:
+        """By this rank's clock."""
+        minutes = self.settings.minutes
+        return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
+
+    def save(self) -> None:
+        if not self.settings.enabled:
+            return
+        started = time.monotonic()
+        self.wait()
+        step, world = self.state.summary["step"], self.state.engine.world
+        tensors, scalars = self.state.tensors(), to_json(self.state.scalars(), indent=1)
+        # Twice the copy, so that training keeps its room too.
+        tight = 2 * sum(local(tensor).nbytes for tensor in tensors.values()) > free_host_bytes(world.local_size)
+        overlap = not world.most(tight)[0]
+        if overlap:
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        pending = self._pending = Future()
+
+        def write() -> None:
+            try:
+                self._write(step, tensors, scalars)
+                tensors.clear()
+                pending.set_result(step)
+            except BaseException as error:
+                pending.set_exception(error)
+
+        # A daemon, so that a second Ctrl-C doesn't have to wait for it.
+        threading.Thread(target=write, name="isotrain-save", daemon=True).start()
+        if not overlap:
+            self.wait()
+        self._last_save = time.monotonic()
+        log.debug(f"Saving step {step} held training up for {self._last_save - started:.3f} s")
+
+    def poll(self) -> None:
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the save in progress is published. Its error, if any, is raised here."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self.state.summary["checkpoint_step"] = pending.result()
+            self.folder.write_summary(self.state.summary)
+
+    def _write(self, step: int, tensors: dict[str, Tensor], scalars: str) -> None:
+        world, target = self._world, self.folder.checkpoints / folder_name(step)
+        partial, needed = target.with_suffix(".partial"), _bytes(tensors)
+
+        def prepare() -> None:
+            with _explaining_failure(target, needed):
+                partial.mkdir(parents=True)
+
+        def publish(files: dict[str, Any]) -> None:
+            with _explaining_failure(target, needed):
+                write_synced(partial / STATE, scalars)
+                write_manifest(partial, files | {name: describe_file(partial / name) for name in (STATE, METADATA)})
+                for path in (self.folder.metrics, self.folder.samples, partial):
+                    sync(path)
+                partial.rename(target)
+                sync(target.parent)
+                self._rotate()
+
+        world.on_main(prepare)
+        try:
+            with _explaining_failure(target, needed):
+                own = self._write_shards(partial, tensors)
+            files = {name: entry for each in world.gather(own) for name, entry in each.items()}
+            world.on_main(lambda: publish(files))
+        except TrainingError:
+            if world.is_main:  # the disk may be full, and the older checkpoints are what matters
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
+        log.debug(f"Saved {target}")
+
+    def _write_shards(self, partial: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """A rank on a host that can't see the run folder writes elsewhere, and sends its files to rank 0."""
+        world, folder = self._world, partial
+        with ExitStack() as stack:
+            if not self._sees_folder[world.rank]:
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
+            writer = dcp.FileSystemWriter(folder, sync_files=True)
+            dcp.save(tensors, storage_writer=writer, process_group=world.patient, no_dist=world.size == 1)
+            paths = sorted(folder.glob(f"__{world.rank}_*.distcp"))
+            if folder != partial:
+                send_files(world, paths, 0)
+            for rank, sees in enumerate(self._sees_folder):
+                if world.is_main and not sees:
+                    receive_files(world, partial, rank)
+            return {path.name: describe_file(path) for path in paths}
+
+    def _rotate(self) -> None:
+        """Keep the newest, and the one that was best as each of them knew it: a fall-back may need that one."""
+        every = published(self.folder.checkpoints)
+        kept = set(list(every)[-self.settings.keep :])
+        for step in list(kept):
+            try:
+                kept.add(json.loads((every[step] / STATE).read_text(encoding="utf-8"))["summary"]["best_step"])
+            except (OSError, ValueError, KeyError):
+                return  # one that we meant to rely on is damaged, so the older ones stay
+        for step in every.keys() - kept:
+            shutil.rmtree(every[step].rename(every[step].with_suffix(".removing")))
+
+
+def _bytes(tensors: dict[str, Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+
+
+@contextmanager
+def _explaining_failure(target: Path, needed: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, dcp.CheckpointException) as error:
+        cause: BaseException = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
+        raise TrainingError(
+            f"can't write {target}, which needs {needed:,} bytes ({brief(cause.__context__ or cause)}). "
+            "The older checkpoints are untouched: make room, and run the same command again."
+        ) from None
+
+
+def check_room(state: State, folder: RunFolder, steps_left: int, validates: bool) -> None:
+    """Compare the disk's free space with the most that the run will have on it at once."""
+    engine, settings = state.engine, state.engine.config.checkpoint
+    weights = engine.model.state_dict(keep_vars=True)
+    exported = {id(weights[name]): 4 * weights[name].numel() for name in engine.task.exported_names(engine.model)}
+    # A new model is written beside the old one, and a sharded one passes through a scratch file.
+    models = (1 + validates + (engine.world.size > 1)) * sum(exported.values())
+    existing = published(folder.checkpoints)
+    count = min(len(existing) + steps_left, settings.keep + validates + 1) - len(existing)
+    checkpoints = max(count, min(steps_left, 1)) * _bytes(state.tensors()) * settings.enabled
+    present = sum(path.stat().st_size for path in folder.model.glob("*.safetensors")) * validates
+    disk = next(path for path in (folder.path, *folder.path.parents) if os.access(path, os.F_OK))
+    if (needed := models + checkpoints - present) > (free := shutil.disk_usage(disk).free):
+        raise UserError(
+            f"output: {folder.path} needs {needed:,} bytes ({checkpoints:,} for checkpoints), but its disk has "
+            f"{free:,} free. Make room, choose another folder, or lower checkpoint.keep."
+        )

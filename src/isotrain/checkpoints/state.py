@@ -1,0 +1,112 @@
+"""All that the next step depends on, as one value."""
+
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from isotrain.checkpoints.format import MANIFEST, Checkpoint
+from isotrain.data.cache import cache_folder
+from isotrain.engine.engine import Engine
+from isotrain.engine.update import Counters, Updater
+from isotrain.errors import UserError
+from isotrain.parallel.files import share_folder
+from isotrain.parallel.world import World
+
+_WEIGHTS, _AVERAGE = "weights/", "ema/"
+
+
+@dataclass
+class State:
+    """The place in the data and every random draw follow from the step, so they need no saving."""
+
+    engine: Engine
+    updater: Updater
+    #: The step, the best validation so far, the totals, and the identity of the data and the frozen weights.
+    summary: dict[str, Any]
+    #: Frozen weights that came from another run, which may not be there to ask again.
+    inherited: set[str] = field(default_factory=set)
+
+    def tensors(self) -> dict[str, Tensor]:
+        model, updater = self.engine.model, self.updater
+        fresh, persistent = not self.engine.config.model.pretrained, model.state_dict().keys()
+        weights: dict[str, Tensor] = {
+            name: p for name, p in model.named_parameters() if p.requires_grad or fresh or name in self.inherited
+        }
+        weights |= {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+        parts = {_WEIGHTS: weights, "exp_avg/": updater.exp_avg, "exp_avg_sq/": updater.exp_avg_sq}
+        parts[_AVERAGE] = updater.average
+        return {prefix + name: tensor.detach() for prefix, part in parts.items() for name, tensor in part.items()}
+
+    def scalars(self) -> dict[str, Any]:
+        return {
+            "config": self.engine.config.model_dump(mode="json"),
+            "summary": self.summary,
+            "counters": asdict(self.updater.counters),
+            "task": self.engine.task.notes(),
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        check_frozen_weights(self.engine, checkpoint)
+        self.inherited = set(_weight_names(checkpoint))
+        _load(checkpoint, self.tensors(), self.engine.world)
+        self.updater.counters = Counters(**checkpoint.state["counters"])
+
+    def start_from(self, checkpoint: Checkpoint) -> None:
+        """Another run's weights, and nothing else of it."""
+        load_weights(self.engine, checkpoint, average=False)
+        self.inherited = set(_weight_names(checkpoint))
+        for name, average in self.updater.average.items():
+            average.copy_(self.updater.trained[name].detach())
+
+
+def check_frozen_weights(engine: Engine, checkpoint: Checkpoint) -> None:
+    then, now = checkpoint.state["summary"]["frozen_weights"], engine.frozen_identity
+    if checkpoint.config.model.pretrained and then != now:
+        raise UserError(
+            f"model.name: the frozen weights of {engine.config.model.name} are not those that {checkpoint.path} was "
+            f"trained with (their checksum was {then[:12]}, and is {now[:12]})"
+        )
+
+
+def has_average(checkpoint: Checkpoint) -> bool:
+    return any(name.startswith(_AVERAGE) for name in checkpoint.shapes)
+
+
+def load_weights(engine: Engine, checkpoint: Checkpoint, average: bool) -> None:
+    """Put a checkpoint's live weights into the model, or their moving average where it has one."""
+    own, targets = engine.model.state_dict(), {}
+    for name in _weight_names(checkpoint):
+        if name not in own:
+            raise UserError(f"{checkpoint.path} holds {name}, which this model lacks; export it, and set model.name")
+        averaged = average and _AVERAGE + name in checkpoint.shapes
+        targets[(_AVERAGE if averaged else _WEIGHTS) + name] = own[name]
+    _load(checkpoint, targets, engine.world)
+
+
+def _weight_names(checkpoint: Checkpoint) -> list[str]:
+    return [name.removeprefix(_WEIGHTS) for name in checkpoint.shapes if name.startswith(_WEIGHTS)]
+
+
+def _load(checkpoint: Checkpoint, targets: Mapping[str, Tensor], world: World) -> None:
+    with _within_reach(checkpoint, world) as reachable:
+        reachable.load(dict(targets), world.patient)
+
+
+@contextmanager
+def _within_reach(checkpoint: Checkpoint, world: World) -> Iterator[Checkpoint]:
+    """A host that can't see rank 0's checkpoint borrows a copy."""
+    manifest = checkpoint.path / MANIFEST
+    original, name = world.on_main(lambda: (manifest.read_bytes(), f"borrowed-{uuid.uuid4().hex}"))
+    sees = manifest.is_file() and manifest.read_bytes() == original
+    borrowed = cache_folder() / name
+    try:
+        share_folder(world, checkpoint.path if sees else borrowed)
+        yield checkpoint if sees else replace(checkpoint, path=borrowed)
+        world.gather(None)
+    finally:
+        shutil.rmtree(borrowed, ignore_errors=True)

@@ -1,0 +1,73 @@
+"""Moves a folder of files between hosts that share no disk."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from isotrain.parallel.world import World
+
+_PIECE = 2**26
+
+
+def _pieces(size: int) -> Iterator[int]:
+    return (min(_PIECE, size - start) for start in range(0, size, _PIECE))
+
+
+def send_files(world: World, paths: list[Path], to: int) -> None:
+    dist.send_object_list([[(path.name, path.stat().st_size) for path in paths]], to, world.patient)
+    for path in paths:
+        with path.open("rb") as file:
+            for size in _pieces(path.stat().st_size):
+                dist.send(torch.frombuffer(bytearray(file.read(size)), dtype=torch.uint8), to, world.patient)
+
+
+def receive_files(world: World, folder: Path, source: int) -> None:
+    listing: list[list[tuple[str, int]]] = [[]]
+    dist.recv_object_list(listing, source, world.patient)
+    for name, total in listing[0]:
+        with (folder / name).open("wb") as file:
+            for size in _pieces(total):
+                piece = torch.empty(size, dtype=torch.uint8)
+                dist.recv(piece, source, world.patient)
+                file.write(piece.numpy().data)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def share_folder(world: World, folder: Path) -> None:
+    """Give each host that lacks `folder` a copy of rank 0's. The path may differ from host to host."""
+    lacking = [rank for rank, lacks in enumerate(world.gather(not world.local_rank and not folder.is_dir())) if lacks]
+    if world.is_main:
+        for rank in lacking:
+            send_files(world, sorted(path for path in folder.iterdir() if path.is_file()), rank)
+    elif world.rank in lacking:
+        partial = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}.copying")
+        partial.mkdir(parents=True)
+        try:
+            receive_files(world, partial, 0)
+            if not folder.is_dir():  # another host on this one's disk may have been quicker
+                partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    world.gather(None)
+
+
+def sees_main_folder(world: World, folder: Path) -> list[bool]:
+    """For each rank, whether `folder` is the very folder that rank 0 has there."""
+    if world.size == world.local_size:
+        return [True] * world.size
+
+    def leave_mark() -> str:
+        (folder / (name := f".{uuid.uuid4().hex}")).touch()
+        return name
+
+    mark = folder / world.on_main(leave_mark)
+    seen = world.gather(mark.exists())
+    if world.is_main:
+        mark.unlink()
+    return seen

@@ -1,0 +1,83 @@
+"""Sequence parallelism (Ulysses). A rank holds a stretch of the positions, except in attention, where it holds all
+positions of some heads. Nothing needs to divide, and nothing is padded: the stretches and head counts differ."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# (query, key, value, the number of the first query head) -> output. Tensors are [positions, ..., heads, dim].
+Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+
+
+class SequenceGroup:
+    def __init__(self, group: Any) -> None:
+        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+
+    def shares(self, count: int) -> list[range]:
+        """Each rank's stretch of `count` positions or heads. Their lengths differ by one at most."""
+        return [range(*ends) for ends in pairwise(-(-count * rank // self.size) for rank in range(self.size + 1))]
+
+    def own(self, count: int) -> slice:
+        share = self.shares(count)[self.rank]
+        return slice(share.start, share.stop)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over the group, in place and without a gradient."""
+        dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def attention(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, positions: int) -> Tensor:
+        """Attention over all `positions`, from and to this rank's stretch of them: [stretch, ..., heads, dim].
+
+        `attend` gets query heads that fall evenly on its key heads. It isn't called on a rank that has no head.
+        """
+        stretches = [len(share) for share in self.shares(positions)]
+        heads, per_key = self.shares(query.shape[-2]), query.shape[-2] // key.shape[-2]
+        # A key head goes to every rank that has one of its query heads; autograd sums their gradients.
+        key_heads = [range(h.start // per_key, -(-h.stop // per_key)) if h else range(0) for h in heads]
+        outgoing = [
+            [x[..., share.start : share.stop, :] for x, share in ((query, own), (key, keys), (value, keys))]
+            for own, keys in zip(heads, key_heads, strict=True)
+        ]
+        shapes = [x.shape[1:] for x in outgoing[self.rank]]
+        widths = [shape.numel() for shape in shapes]
+        packed = [torch.cat([x.flatten(1) for x in three], dim=1) for three in outgoing]
+        incoming = self._exchange(packed, [stretch * sum(widths) for stretch in stretches])
+        columns = incoming.view(positions, sum(widths)).split(widths, dim=1)
+        query, key, value = (x.view(positions, *shape) for x, shape in zip(columns, shapes, strict=True))
+
+        own, keys = heads[self.rank], key_heads[self.rank]
+        if len(keys) > 1 and len(own) != len(keys) * per_key:
+            of_query = [head // per_key - keys.start for head in own]
+            key, value = (torch.stack([x[..., head, :] for head in of_query], dim=-2) for x in (key, value))
+        # Without a head, the empty `value` keeps this rank in the backward pass's exchanges.
+        output = attend(query, key, value, own.start) if own else value
+
+        stretch, between, dim = stretches[self.rank], output.shape[1:-2], output.shape[-1]
+        parts = [torch.Size((stretch, *between, len(share), dim)) for share in heads]
+        sizes = [part.numel() for part in parts]
+        returned = self._exchange(output.to(value.dtype).split(stretches), sizes).split(sizes)
+        return torch.cat([x.view(part) for x, part in zip(returned, parts, strict=True)], dim=-2)
+
+    def _exchange(self, outgoing: Sequence[Tensor], incoming_sizes: list[int]) -> Tensor:
+        flat = torch.cat([x.reshape(x.numel()) for x in outgoing])
+        return _AllToAll.apply(flat, [x.numel() for x in outgoing], incoming_sizes, self.group)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Within the sequence group. It only moves values, so its gradient is the same exchange backwards."""
+
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+        ctx.backwards = received, sent, group
+        output = flat.new_empty(sum(received))
+        dist.all_to_all_single(output, flat.contiguous(), received, sent, group)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(grad, *ctx.backwards), None, None, None

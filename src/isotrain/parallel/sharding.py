@@ -1,0 +1,110 @@
+"""The stages of sharding, on FSDP2. With one process, all of this does nothing."""
+
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from isotrain.errors import UserError
+from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.world import World
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard, sharing its memory."""
+    with torch.no_grad():
+        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gathered over the shard group; every rank must call it."""
+    with torch.no_grad():
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+class Sharding:
+    def __init__(self, mesh: Mesh, stage: int, compute: torch.dtype) -> None:
+        self.mesh, self.stage = mesh, stage
+        # Gathering blocks in 16 bits halves the traffic. Stage 0 gathers nothing.
+        self.gathers_in = compute if mesh.shards > 1 else torch.float32
+        self._units: list[FSDPModule] = []
+
+    def apply(self, unit: nn.Module, root: bool) -> None:
+        """Shard a block, or, after all blocks, the root with what is left."""
+        if self.mesh.devices is None:
+            return
+        for name, parameter in unit.named_parameters():
+            if parameter.ndim == 0:
+                raise UserError(f"the parameter {name} has no dimension to shard; give it the shape [1]")
+        # The root's weights stay fp32, and with its embeddings so does the residual stream, as in one process.
+        halved = self.gathers_in != torch.float32 and not root
+        if halved and self.mesh.devices.device_type == "cpu":
+            for norm in unit.modules():  # only CUDA's autocast lets these mix an fp32 input with 16-bit weights
+                if isinstance(norm, nn.LayerNorm | nn.GroupNorm) and norm.weight is not None:
+                    norm.register_forward_pre_hook(lambda norm, inputs: inputs[0].to(norm.weight.dtype))
+        policy = MixedPrecisionPolicy(
+            param_dtype=self.gathers_in if halved else None,
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=False,  # it would round timesteps and rotary tables
+        )
+        # The root's weights are the first that the backward pass needs.
+        reshard = self.stage == 3 and self.mesh.shards > 1 and not root
+        sharded = fully_shard(unit, mesh=self.mesh.devices, reshard_after_forward=reshard, mp_policy=policy)
+        # Summed over all ranks, never averaged: each loss is already divided by the weight of the whole step.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # a weight that only some ranks' samples use
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+        if root and hasattr(unit, "generate"):
+            register_fsdp_forward_method(unit, "generate")
+        self._units.append(sharded)
+
+    def before_micro_batch(self, last: bool) -> None:
+        """Only stage 3 gathers again within a step. Only stage 0 may hold whole gradients, and so reduces once."""
+        for unit in self._units:
+            unit.set_reshard_after_backward(last or (self.stage == 3 and self.mesh.shards > 1), recurse=False)
+            unit.set_requires_gradient_sync(last or self.mesh.shards > 1, recurse=False)
+            if self.mesh.shards > 1:
+                unit.set_requires_all_reduce(last, recurse=False)
+
+    @contextmanager
+    def forward_only(self) -> Iterator[None]:
+        """Without a backward pass, gathered weights would stay in the place of the shards."""
+        try:
+            yield
+        except Exception:
+            if self._units and hasattr(self._units[-1], "reset_iter_state"):
+                self._units[-1].reset_iter_state()
+            raise
+        finally:
+            for unit in self._units:
+                unit.reshard()
+
+
+def gather_to_disk(tensors: Iterable[Tensor], world: World, scratch: Path) -> list[Tensor]:
+    """On rank 0, the whole tensors, floats in fp32, as views of a nameless file. They pass through one at a time."""
+    if not world.is_main:
+        for tensor in tensors:
+            whole(tensor)
+        return []
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        places = []
+        for tensor in tensors:
+            value = whole(tensor).to("cpu", torch.float32 if tensor.is_floating_point() else None).contiguous()
+            places.append((file.tell(), value.dtype, value.shape))
+            file.write(value.view(-1).view(torch.uint8).numpy().data)
+            file.write(bytes(64 - file.tell() % 64))
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return [
+        torch.frombuffer(mapped, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
+        if shape.numel()
+        else torch.empty(shape, dtype=dtype)
+        for offset, dtype, shape in places
+    ]
