@@ -11,7 +11,7 @@ from pathlib import Path
 
 from measure import MODEL
 
-LENGTH = 2048
+LENGTH = 1024
 
 
 def resident(field: str) -> int:
@@ -66,13 +66,16 @@ def measure(processes: int, *overrides: str) -> dict[str, float]:
 def main() -> None:
     short, long = "data.train={random_tokens: 8}", f"data.train={{random_tokens: {LENGTH}}}"
     one, four = measure(1, short), measure(4, short, "parallel.zero=3")
-    whole, split = measure(1, long), measure(2, long, "parallel={zero: 3, sequence: 2}")
+    # What a forward pass holds of a tiny sample too is gathered weights and the output layer's gradient.
+    groups = "parallel={zero: 3, sequence: 2}"
+    whole = measure(1, long)["activations"] - one["activations"]
+    split = measure(2, long, groups)["activations"] - measure(2, short, groups)["activations"]
     print("| | one process, MiB | the fullest rank, MiB | share |\n|---|--:|--:|--:|")
     for name, alone, rank in [
         ("weights, gradients and optimizer; stage 3 on 4 ranks", one["state"], four["state"]),
         ("the peak while loading, against that state", one["state"], four["loading"]),
         ("the peak of a step, with gathered weights and buffers", one["peak"], four["peak"]),
-        (f"activations of {LENGTH} tokens; a sequence group of 2", whole["activations"], split["activations"]),
+        (f"activations of {LENGTH} tokens; a sequence group of 2", whole, split),
     ]:
         print(f"| {name} | {alone:.0f} | {rank:.0f} | {rank / alone:.0%} |")
 

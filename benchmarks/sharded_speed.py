@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--stages", type=int, nargs="+", default=[2, 3], choices=SETTINGS)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-search", action="store_true", help="take each stage's last setting, the best so far")
     options = parser.parse_args()
     torchrun = [options.peers, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // 2))}
@@ -29,10 +30,11 @@ def main() -> None:
     for stage in options.stages:
         layout = [f"parallel.zero={stage}", "--nproc", "2"]
         ours, theirs, searched = [run_isotrain(options.data, options.steps, *layout)], [], {}
-        for settings in (f"deepspeed --zero {stage} {each}" for each in SETTINGS[stage]):
+        candidates = [f"deepspeed --zero {stage} {each}" for each in SETTINGS[stage]]
+        for settings in [] if options.no_search else candidates:
             result = run_peer(torchrun, options.data, SEARCH_STEPS, settings, environment)
             searched[settings] = row(settings, [result], ours[0])
-        best = max(searched, key=searched.get)
+        best = max(searched, key=searched.get, default=candidates[-1])
         for number in range(options.rounds):
             ours += [run_isotrain(options.data, options.steps, *layout)] if number else []
             theirs.append(run_peer(torchrun, options.data, options.steps, best, environment))

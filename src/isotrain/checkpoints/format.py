@@ -135,7 +135,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         whole = text == _manifest_text(version, files) and all(Path(name).name == name for name in files)
     except FileNotFoundError:
         raise Damaged(f"{folder / MANIFEST} is missing") from None
-    except (ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError):
         whole = False
     if not whole:
         raise Damaged(f"{folder / MANIFEST} doesn't match its own checksum")
@@ -146,9 +146,13 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         path, expected = folder / name, files[name]
         if not path.is_file():
             raise Damaged(f"{path} is missing")
-        if (size := path.stat().st_size) != expected["bytes"]:
-            raise Damaged(f"{path} has {size:,} bytes of {expected['bytes']:,}")
-        if describe_file(path) != expected:
+        try:
+            found = describe_file(path)
+        except OSError as error:
+            raise Damaged(f"{path} can't be read ({error.strerror})") from None
+        if found["bytes"] != expected["bytes"]:
+            raise Damaged(f"{path} has {found['bytes']:,} bytes of {expected['bytes']:,}")
+        if found != expected:
             raise Damaged(f"{path} doesn't match its checksum")
 
     with ThreadPoolExecutor(8) as pool:

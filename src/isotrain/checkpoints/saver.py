@@ -124,7 +124,8 @@ class Saver:
             if not self._sees_folder[world.rank]:
                 cache_folder().mkdir(parents=True, exist_ok=True)
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
-            writer = dcp.FileSystemWriter(folder, sync_files=True)
+            # Copying ahead would open a CUDA stream from this thread, and so on GPU 0.
+            writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
             dcp.save(tensors, storage_writer=writer, process_group=world.patient, no_dist=world.size == 1)
             paths = sorted(folder.glob(f"__{world.rank}_*.distcp"))
             if folder != partial:

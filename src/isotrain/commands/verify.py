@@ -52,7 +52,9 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
             _check_size(task, device)
             for precision in dict.fromkeys(["fp32", config.train.precision]):
                 log.info(f"One plain process in {precision}: the stock forward pass, one sample at a time")
-                references.append(_trace(_plain_engine(task, config, precision), data, steps))
+                plain = _plain_engine(task, config, precision)
+                references.append(_trace(plain, data, steps))
+                plain.model.to_empty(device="meta")  # the task may still refer to it
 
         world.on_main(run_references)
         layout = f"{describe_layout(config.parallel, world.size, world.local_size)}, {config.train.precision}"

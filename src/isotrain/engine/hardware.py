@@ -23,7 +23,8 @@ def settle(config: Config, world: World) -> torch.device:
     config.runtime.device = "cuda" if device.type == "cuda" else "cpu"
     config.train.precision = world.on_main(lambda: choose_precision(config, device))
     if config.runtime.micro_batch_tokens == "auto":
-        config.runtime.micro_batch_tokens = _MICRO_BATCH_TOKENS[device.type]
+        # Across processes each micro-batch costs a reduction, so there is room for shares that are a little over.
+        config.runtime.micro_batch_tokens = _MICRO_BATCH_TOKENS[device.type] * (5 if world.size > 1 else 4) // 4
     return device
 
 

@@ -33,7 +33,7 @@ class SequenceGroup:
     def attention(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, positions: int) -> Tensor:
         """Attention over all `positions`, from and to this rank's stretch of them: [stretch, ..., heads, dim].
 
-        `attend` gets query heads that fall evenly on its key heads. It isn't called on a rank that has no head.
+        `attend` gets query heads that fall evenly on its key heads. It may be called several times, or never.
         """
         stretches = [len(share) for share in self.shares(positions)]
         heads, per_key = self.shares(query.shape[-2]), query.shape[-2] // key.shape[-2]
@@ -51,11 +51,14 @@ class SequenceGroup:
         query, key, value = (x.view(positions, *shape) for x, shape in zip(columns, shapes, strict=True))
 
         own, keys = heads[self.rank], key_heads[self.rank]
-        if len(keys) > 1 and len(own) != len(keys) * per_key:
-            of_query = [head // per_key - keys.start for head in own]
-            key, value = (torch.stack([x[..., head, :] for head in of_query], dim=-2) for x in (key, value))
-        # Without a head, the empty `value` keeps this rank in the backward pass's exchanges.
-        output = attend(query, key, value, own.start) if own else value
+        if not own:
+            output = value  # empty, but it keeps this rank in the backward pass's exchanges
+        elif len(own) == len(keys) * per_key:
+            output = attend(query, key, value, own.start)
+        else:  # one key head at a time, since repeating them would cost memory
+            ends = [own.start, *(head * per_key for head in keys[1:]), own.stop]
+            queries = query.split([stop - start for start, stop in pairwise(ends)], dim=-2)
+            output = torch.cat(list(map(attend, queries, key.split(1, -2), value.split(1, -2), ends)), dim=-2)
 
         stretch, between, dim = stretches[self.rank], output.shape[1:-2], output.shape[-1]
         parts = [torch.Size((stretch, *between, len(share), dim)) for share in heads]

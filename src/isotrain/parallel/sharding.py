@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from isotrain.errors import UserError
+from isotrain.parallel import gloo
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import World
 
@@ -44,7 +45,8 @@ class Sharding:
                 raise UserError(f"the parameter {name} has no dimension to shard; give it the shape [1]")
         # The root's weights stay fp32, and with its embeddings so does the residual stream, as in one process.
         halved = self.gathers_in != torch.float32 and not root
-        if halved and self.mesh.devices.device_type == "cpu":
+        on_cpu = self.mesh.devices.device_type == "cpu"
+        if halved and on_cpu:
             for norm in unit.modules():  # only CUDA's autocast lets these mix an fp32 input with 16-bit weights
                 if isinstance(norm, nn.LayerNorm | nn.GroupNorm) and norm.weight is not None:
                     norm.register_forward_pre_hook(lambda norm, inputs: inputs[0].to(norm.weight.dtype))
@@ -59,6 +61,9 @@ class Sharding:
         # Summed over all ranks, never averaged: each loss is already divided by the weight of the whole step.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        if on_cpu:
+            sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]  # the base classes are private
+            sharded.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
         if hasattr(sharded, "set_reduce_scatter_unused_params"):  # a weight that only some ranks' samples use
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
         if root and hasattr(unit, "generate"):
