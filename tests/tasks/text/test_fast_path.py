@@ -245,3 +245,30 @@ def test_the_flop_count_is_the_work_that_is_done(tiny, tmp_path):
     products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
     attention_flops = sum(2 * 12 * 24 * length * (length + 1) / 2 for length in work.sizes)
     assert engine.task.flops(engine.model, work.sizes, work.weight) == pytest.approx(products + attention_flops)
+
+
+EXPERTS = {"intermediate_size": 40, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
+SAME_HEADS = {"num_attention_heads": 3, "num_key_value_heads": 3}
+MORE_FAMILIES = {
+    "falcon": {},
+    "gptj": {"rotary_dim": 4},
+    "gpt_bigcode": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "mpt": SAME_HEADS,
+    "olmo2": {},
+    "smollm3": {},
+    "stablelm": SAME_HEADS,
+    "starcoder2": {"sliding_window": 6},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_moe": EXPERTS,
+    "xglm": {"ffn_dim": 37, "dropout": 0.0, "attention_dropout": 0.0},
+    "biogpt": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_more_families_equal_a_plain_loop_on_whichever_path(family, tiny, tmp_path):
+    print(family, assert_equals_stock(tiny(family, **MORE_FAMILIES[family]), tmp_path).facts)
+    assert (
+        isotrain.train(configure(tmp_path, tiny(family, **MORE_FAMILIES[family]), "model.pretrained=false"))["loss"] > 5
+    )
