@@ -8,6 +8,8 @@ Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
 Auto = Literal["auto"]
 Split = Literal["train", "validation"]
@@ -27,6 +29,59 @@ class Lora(Section):
     adapter: Name | None = None
 
 
+class Compressor(Section):
+    type: Literal["raw", "vae", "vqvae"] = "raw"
+    name: Name | None = None
+
+    @model_validator(mode="after")
+    def _named_unless_raw(self) -> Self:
+        if self.name is None and self.type != "raw":
+            raise ValueError(f"model.compressor.name: required for {self.type} (a hub name or a folder)")
+        if self.name is not None and self.type == "raw":
+            raise ValueError("model.compressor.type: with a name, set it to vae or vqvae")
+        return self
+
+
+FrameMask = Literal[
+    "quarter_head",
+    "quarter_tail",
+    "quarter_head_tail",
+    "quarter_random",
+    "image_head",
+    "image_tail",
+    "image_head_tail",
+    "image_random",
+    "interpolate",
+    "intepolate",  # as upstream's configs spell it
+    "random",
+]
+
+
+class Diffusion(Section):
+    objective: Literal["flow", "iddpm"] = "flow"
+    timesteps: Literal["uniform", "discrete", "logit-normal"] = "uniform"
+    loc: float = 0.0
+    scale: Positive = 1.0
+    transform: bool = False
+    transform_scale: Positive = 1.0
+    frame_masks: dict[FrameMask, Probability] = {}
+    caption_drop: Probability | None = None
+
+    @model_validator(mode="after")
+    def _nothing_idle(self) -> Self:
+        for idle, keys, need in [
+            (self.objective != "flow", ("timesteps", "transform"), "objective flow"),
+            (self.timesteps != "logit-normal", ("loc", "scale"), "timesteps logit-normal"),
+            (not self.transform, ("transform_scale",), "transform true"),
+        ]:
+            for key in keys:
+                if idle and getattr(self, key) != Diffusion.model_fields[key].default:
+                    raise ValueError(f"model.diffusion.{key} needs model.diffusion.{need}")
+        if sum(self.frame_masks.values()) > 1 + 1e-9:
+            raise ValueError("model.diffusion.frame_masks: the probabilities add up to more than 1")
+        return self
+
+
 class Model(Section):
     name: Name | None = None
     type: Name | None = None
@@ -40,6 +95,9 @@ class Model(Section):
     lora: Lora | None = None
     router_loss: bool = False
     trust_remote_code: bool = False
+    compressor: Compressor | None = None
+    text_encoder: Name | None = None
+    diffusion: Diffusion | None = None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -64,7 +122,20 @@ class RandomTokens(Section):
     rows: Count = 1024
 
 
-Source = Name | Annotated[list[Name], Field(min_length=1)] | HubData | RandomTokens
+class Shapes(Section):
+    shapes: Count
+
+
+Source = Name | Annotated[list[Name], Field(min_length=1)] | HubData | RandomTokens | Shapes
+
+
+class Bucket(Section):
+    """`size` is a resolution such as 240p, the side of a square of the same area, or exactly WIDTHxHEIGHT."""
+
+    size: Count | Name
+    frames: Count | Annotated[list[Count], Field(min_length=1)]
+    probability: Probability = 1.0
+    offered: Probability = 1.0
 
 
 class Data(Section):
@@ -75,6 +146,11 @@ class Data(Section):
     shuffle: bool = True
     train_on_prompt: bool = False
     chat_template: Name | None = None
+    folder: Name | None = None
+    max_broken: Natural | None = None
+    buckets: Annotated[list[Bucket], Field(min_length=1)] | None = None
+    fps: Positive | None = None
+    windows: Count = 4
 
     def source(self, split: Split) -> Source | None:
         return self.train if split == "train" else self.validation
@@ -123,8 +199,10 @@ class Optimizer(Section):
 class Eval(Section):
     every: Count | None = None
     at_start: bool = False
-    samples: Natural = 0
+    samples: Natural | None = None
     max_new_tokens: Count = 64
+    sampler_steps: Count | Name | None = None
+    guidance: Amount = 4.0
 
 
 class Checkpoint(Section):
@@ -151,6 +229,7 @@ class Runtime(Section):
     micro_batch_tokens: Auto | Count = "auto"
     compile: Auto | bool = "auto"
     fast_path: bool = True
+    cache_features: Auto | bool = "auto"
 
 
 class Config(Section):
@@ -173,3 +252,31 @@ class Config(Section):
     @classmethod
     def _bare_heading_means_defaults(cls, value: object) -> object:
         return {} if value is None else value
+
+    def foreign_keys(self) -> dict[str, bool]:
+        """The keys that only other built-in tasks read, and whether each has been changed from its default."""
+        changed = {}
+        for key in sorted(set().union(*_TASK_KEYS.values()) - _TASK_KEYS.get(self.task, set())):
+            section, name = getattr(self, key.partition(".")[0]), key.partition(".")[2]
+            changed[key] = getattr(section, name) != type(section).model_fields[name].default
+        return changed
+
+
+def _keys(**sections: str) -> set[str]:
+    return {f"{section}.{name}" for section, names in sections.items() for name in names.split()}
+
+
+_TASK_KEYS = {
+    "text": _keys(
+        model="tokenizer new_tokens lora router_loss trust_remote_code",
+        data="overlong train_on_prompt chat_template",
+        eval="max_new_tokens",
+        runtime="fast_path",
+    ),
+    "video": _keys(
+        model="compressor text_encoder diffusion",
+        data="folder max_broken buckets fps windows",
+        eval="sampler_steps guidance",
+        runtime="cache_features",
+    ),
+}

@@ -24,6 +24,9 @@ _PATHS = [
     "model.start_from",
     "model.tokenizer",
     "model.lora.adapter",
+    "model.compressor.name",
+    "model.text_encoder",
+    "data.folder",
     "data.train",
     "data.validation",
     "data.chat_template",
@@ -50,7 +53,11 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    tree = config.model_dump()
+    for key, changed in config.foreign_keys().items():
+        if not changed:
+            del tree[key.partition(".")[0]][key.partition(".")[2]]
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):

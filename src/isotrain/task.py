@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -17,6 +17,16 @@ from isotrain.parallel.sequence import SequenceGroup
 Sums = dict[str, Tensor]
 # Runs the module on a batch without gradients: (batch, its draws, the precision to compute in) -> sums.
 Rehearse = Callable[[Any, Sequence[Draw], torch.dtype], Sums]
+
+
+class Attachment(NamedTuple):
+    """A file that belongs to a sample, such as a video. Only the rank that keeps the run folder calls `write`."""
+
+    suffix: str
+    write: Callable[[Path], None]
+
+
+Sample = Mapping[str, str | Attachment]
 
 
 class Task(ABC):
@@ -68,7 +78,7 @@ class Task(ABC):
         """Validation metrics from the sums over the whole set."""
         return {f"val_{name}": total / weight for name, total in sums.items()}
 
-    def samples(self, model: nn.Module, examples: Examples) -> list[dict[str, str]]:
+    def samples(self, model: nn.Module, examples: Examples) -> Sequence[Sample]:
         """What the model makes of the first `eval.samples` examples. Every rank calls it alike; a sharded model can be
         entered through `forward`, or through a method named `generate`."""
         return []

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import TypeVar
 
 from rich.console import Console
@@ -40,7 +40,7 @@ def report(error: UserError | TrainingError) -> int:
     return error.status
 
 
-def counted(items: Iterable[T], description: str) -> Iterator[T]:
+def counted(items: Iterable[T], description: str) -> Generator[T, None, None]:
     """Show a running count while `items` are consumed, if there is a terminal."""
     columns = SpinnerColumn(), TextColumn("{task.description} {task.completed:,}", markup=False), TimeElapsedColumn()
     with Progress(*columns, console=messages, transient=True, disable=not shows_bars()) as progress:

@@ -16,8 +16,14 @@ from isotrain.terminal import log
 
 _WHAT = {"task", "seed", "model", "data", "train", "optimizer"}
 # The data is compared by content and the length in steps.
-_NOT_BY_VALUE = ("data.train", "data.validation", "train.steps", "train.epochs", "model.trust_remote_code")
-_FOLDERS = ("model.name", "model.tokenizer", "model.lora.adapter", "model.start_from")
+_NOT_BY_VALUE = (
+    *("data.train", "data.validation", "data.folder", "data.max_broken"),
+    *("train.steps", "train.epochs", "model.trust_remote_code"),
+)
+_FOLDERS = (
+    *("model.name", "model.tokenizer", "model.lora.adapter", "model.start_from"),
+    *("model.compressor.name", "model.text_encoder"),
+)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ app = Typer(
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a built-in recipe.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.lr=3e-4.")]
-Run = Annotated[Path, Argument(metavar="RUN", help="A run's output folder, or one of its checkpoints.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, a checkpoint or an exported model.")]
 Nproc = Annotated[int | None, Option(min=1, metavar="N", help="How many processes to start on this machine.")]
 Which = Annotated[str | None, Option(metavar="STEP|last|best", help="Take a checkpoint, not the run's model folder.")]
 Weights = Annotated[Literal["live", "ema"] | None, Option(help="Of a checkpoint. Default: ema, if the run keeps it.")]
@@ -60,8 +60,9 @@ def verify(
     import isotrain
     from isotrain.cli.ranks import is_first_rank, on_ranks
 
-    fewer = [f"model.overrides.num_hidden_layers={layers}"] if layers else []
-    checked = isotrain.load_config(config, [*(overrides or []), *fewer])
+    checked = isotrain.load_config(config, overrides or [])
+    if layers:
+        checked.model.overrides |= {"depth" if checked.task == "video" else "num_hidden_layers": layers}
 
     def command() -> int:
         verdict = isotrain.verify(checked, steps=steps)
@@ -107,14 +108,23 @@ def generate(
     run: Run,
     overrides: Overrides = None,
     prompt: Annotated[list[str] | None, Option("--prompt", "-p", help="Repeatable. Default: standard input.")] = None,
-    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
-    temperature: Annotated[float, Option(min=0, help="0 always takes the most likely token.")] = 0.0,
+    seed: Annotated[int | None, Option(min=0, help="Default: the run's.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="Text: the longest answer. Default: 256.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="Text: 0, the default, takes the likeliest token.")] = None,
+    size: Annotated[str | None, Option(metavar="WxH", help="Video. Default: the commonest in training.")] = None,
+    frames: Annotated[int | None, Option(min=1, help="Video. Default: the commonest in training.")] = None,
+    fps: Annotated[float | None, Option(min=0.1, max=1000, help="Video. Default: data.fps.")] = None,
+    steps: Annotated[str | None, Option(metavar="N", help="Video. Default: eval.sampler_steps.")] = None,
+    guidance: Annotated[float | None, Option(min=0, help="Video: 1 is none. Default: eval.guidance.")] = None,
+    first_frame: Annotated[Path | None, Option(metavar="IMAGE", help="Video: a picture to start with.")] = None,
+    redraw: Annotated[float | None, Option(min=0, max=1, help="Video: how far that picture may change.")] = None,
+    out: Annotated[Path | None, Option("--out", "-o", help="Video: an .mp4 or .gif. Default: video-N.mp4.")] = None,
     checkpoint: Which = None,
     weights: Weights = None,
 ) -> None:
-    """Let a run's model answer prompts.
+    """Let a run's model answer prompts, with text or video.
 
-    Example: isotrain generate runs/demo --prompt "Once upon a time"
+    Example: isotrain generate runs/shapes --prompt "a red circle moving up" --out red.gif
     """
     from isotrain.errors import UserError
 
@@ -125,9 +135,9 @@ def generate(
     from isotrain.terminal import printable
 
     prompts = prompt or [sys.stdin.read().removesuffix("\n")]
-    for answer in generate(
-        Trained(run, overrides or [], checkpoint, weights), prompts, Decoding(max_new_tokens, temperature)
-    ):
+    trained = Trained(run, [*(overrides or []), *([] if seed is None else [f"seed={seed}"])], checkpoint, weights)
+    decoding = Decoding(max_new_tokens, temperature, size, frames, fps, steps, guidance, first_frame, redraw, out)
+    for answer in generate(trained, prompts, decoding):
         print(printable(answer), flush=True)
 
 
@@ -140,7 +150,7 @@ def export(
     checkpoint: Which = None,
     weights: Weights = None,
 ) -> None:
-    """Write a run's model for stock transformers or PEFT.
+    """Write a run's model in the form that its own ecosystem loads.
 
     Example: isotrain export runs/chat my-model --merge
     """

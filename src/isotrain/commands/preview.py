@@ -13,9 +13,10 @@ from isotrain.terminal import results
 def preview(config: Config, count: int) -> None:
     with logging_session():
         task = builtin_task(config)
+        task.previewing = True
         for split in get_args(Split):
             if (examples := task.examples(split)) is not None:
                 results.rule(Text(f"data.{split}"))
                 results.print(str(examples.rows))
-                for part in task.preview(examples, count):
+                for part in task.preview(examples, split, count):
                     results.print(part)

@@ -23,17 +23,21 @@ from isotrain.run.folder import STEP_MARK, RunFolder, replacing_folder
 from isotrain.run.logs import logging_session
 from isotrain.tasks import builtin_task
 from isotrain.tasks.builtin import Decoding
+from isotrain.tasks.notes import read_notes
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # What a trained model's commands can still honour. Any other override would be ignored, so it is refused.
-_OVERRIDABLE = ("data.", "runtime.", "seed=", "train.precision=", "model.trust_remote_code=", "model.name=")
+_OVERRIDABLE = (
+    *("data.", "runtime.", "seed=", "train.precision="),
+    *("model.trust_remote_code=", "model.name=", "model.text_encoder="),
+)
 # The run may come from another kind of machine, and its author doesn't get to decide that code runs here.
 _HERE = ["runtime.device=auto", "runtime.micro_batch_tokens=auto", "model.trust_remote_code=false"]
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A run's `model/`, or one of its checkpoints: by `checkpoint` (a step, last or best), or by `run` itself."""
+    """An exported model, a run's `model/`, or a checkpoint: by `checkpoint` (a step, last or best), or by `run`."""
 
     run: Path
     overrides: Sequence[str] = ()
@@ -50,13 +54,16 @@ class Trained:
         folder, overrides = RunFolder(self.run), [*_HERE, *self.overrides]
         with logging_session():
             if self.checkpoint is None and self.weights is None and not (self.run / MANIFEST).exists():
-                config = folder.read_config(overrides)
-                if not folder.model.is_dir():
+                if (notes := read_notes(self.run)) is not None:
+                    config, model = load_config(notes.config.model_dump(), overrides), folder.path
+                else:
+                    config, model = folder.read_config(overrides), folder.model
+                if not model.is_dir():
                     raise UserError(f"{folder.path}: the run has written no model yet; try --checkpoint last")
                 whole = not (config.model.lora and config.model.pretrained)
                 if whole and any(override.startswith("model.name=") for override in self.overrides):
                     raise UserError("model.name: has no effect, since the run's model needs no base")
-                yield config, folder.model
+                yield config, model
                 return
             checkpoint = locate(self.run, self.checkpoint or "best")
             config = load_config(checkpoint.config.model_dump(), overrides)
@@ -91,10 +98,13 @@ def evaluate(trained: Trained) -> dict[str, float]:
 def generate(trained: Trained, prompts: Sequence[str], decoding: Decoding) -> Iterator[str]:
     with trained.opened() as (config, exported):
         task = builtin_task(config, exported)
+        for name, value in vars(decoding).items():
+            if value is not None and name not in task.decoding_options:
+                raise UserError(f"--{name.replace('_', '-')}: has no meaning for task {config.task}")
         engine = Engine(task, config, World())
         for number, prompt in enumerate(prompts):
             with engine.inference(), seeded(derive(config.seed, "generate", number)):
-                answer = task.generate(engine.model, prompt, decoding)
+                answer = task.generate(engine.model, prompt, decoding, number)
             yield answer
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,10 @@ class Examples(ABC):
     def weight(self, draw: Draw) -> float:
         """The example's share in the denominator of the loss, such as its count of targets."""
         return 1.0
+
+    def bucket(self, draw: Draw) -> Hashable:
+        """Only examples of one bucket, such as clips of one shape, share a micro-batch. A step may mix buckets."""
+        return None
 
     @property
     def digest(self) -> str:

@@ -2,8 +2,9 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,10 +30,30 @@ class Work:
     key: int
     micro_batches: list[MicroBatch]
     examples: Examples
+    #: The draws of this rank's first micro-batch of the next step.
+    following: list[Draw] | None = None
 
-    def __iter__(self) -> Iterator[tuple[MicroBatch, Any]]:
-        batches = ahead(self.examples.batch, [micro.draws for micro in self.micro_batches])
-        return zip(self.micro_batches, batches, strict=True)
+
+class Loader:
+    """Makes batches in a thread, one ahead of their use, also from one step to the next."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="isotrain-feed")
+        self._coming: tuple[Examples, list[Draw], Future[Any]] | None = None
+
+    def batches(self, work: Work) -> Iterator[tuple[MicroBatch, Any]]:
+        successors = [micro.draws for micro in work.micro_batches[1:]]
+        for micro, successor in zip(work.micro_batches, [*successors, work.following], strict=True):
+            batch = self._start(work.examples, micro.draws)
+            self._coming = None
+            if successor is not None:
+                self._coming = work.examples, successor, self._start(work.examples, successor)
+            yield micro, batch.result()
+
+    def _start(self, examples: Examples, draws: list[Draw]) -> Future[Any]:
+        if self._coming is not None and self._coming[0] is examples and self._coming[1] == draws:
+            return self._coming[2]
+        return self._thread.submit(examples.batch, draws)
 
 
 @dataclass(frozen=True)
@@ -46,10 +67,10 @@ class Cutter:
 
     def plan(self, examples: Examples, draws: Sequence[Draw]) -> Work:
         sizes = [examples.size(draw) for draw in draws]
-        shares = deal(sizes, self.readers)
-        rounds = max(len(self.cut([sizes[i] for i in share])) for share in shares)
-        own = shares[self.reader]
-        micro_batches = [MicroBatch([draws[own[i]] for i in group]) for group in self.cut([sizes[i] for i in own])]
+        buckets = [examples.bucket(draw) for draw in draws]
+        shares = [self._cut_by_bucket(share, sizes, buckets) for share in deal(sizes, self.readers)]
+        rounds = max(map(len, shares))
+        micro_batches = [MicroBatch([draws[i] for i in group]) for group in shares[self.reader]]
         while len(micro_batches) < rounds:  # halving a micro-batch wastes nothing, so fillers come last
             fullest = max(micro_batches, key=lambda micro: len(micro.draws), default=MicroBatch([]))
             if half := len(fullest.draws) // 2:
@@ -59,6 +80,13 @@ class Cutter:
                 micro_batches.append(MicroBatch([draws[sizes.index(min(sizes))]], filler=True))
         weight = math.fsum(examples.weight(draw) for draw in draws)
         return Work(sizes, weight, derive(*(draw.key for draw in draws)), micro_batches, examples)
+
+    def _cut_by_bucket(self, share: list[int], sizes: list[int], buckets: list[Hashable]) -> list[list[int]]:
+        members: dict[Hashable, list[int]] = {}
+        for position in share:
+            members.setdefault(buckets[position], []).append(position)
+        groups = [[own[i] for i in group] for own in members.values() for group in self.cut([sizes[i] for i in own])]
+        return sorted(groups, key=lambda group: -sum(sizes[i] for i in group))
 
     def cut(self, sizes: Sequence[int]) -> list[list[int]]:
         """Few groups of about equal size, each within the limits unless it is a single sample. The largest is first."""
@@ -84,13 +112,13 @@ def deal(sizes: Sequence[int], count: int) -> list[list[int]]:
     return [sorted(group) for *_, group in sorted(heap, key=lambda entry: (-entry[0], entry[2]))]
 
 
-def ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """Like `map`, with the next result being made in a thread while this one is used."""
-    with ThreadPoolExecutor(1, thread_name_prefix="isotrain-feed") as pool:
-        pending = None
+def ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """Like `map`, with the next few results being made in threads while this one is used."""
+    with ThreadPoolExecutor(threads, thread_name_prefix="isotrain-prepare") as pool:
+        pending: deque[Future[U]] = deque()
         for item in items:
-            pending, ready = pool.submit(function, item), pending
-            if ready is not None:
-                yield ready.result()
-        if pending is not None:
-            yield pending.result()
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -9,6 +9,11 @@ from isotrain.data.examples import Draw
 from isotrain.keys import derive, random_words
 
 
+class StepDraws(list[Draw]):
+    #: Those of the next step, which are loaded while this one ends.
+    following: list[Draw]
+
+
 class Order:
     """Every example once an epoch. An epoch's last batch is short if the batch size doesn't divide the count."""
 
@@ -17,7 +22,12 @@ class Order:
         self.steps_per_epoch = math.ceil(count / batch_size)
         self._latest: tuple[int, NDArray[np.int64]] | None = None
 
-    def draws(self, step: int) -> list[Draw]:
+    def draws(self, step: int) -> StepDraws:
+        draws = StepDraws(self._draws(step))
+        draws.following = self._draws(step + 1)
+        return draws
+
+    def _draws(self, step: int) -> list[Draw]:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         indices = self._permutation(epoch)[batch * self.batch_size : (batch + 1) * self.batch_size]
         return [Draw(index, derive(self.seed, "train", step, index)) for index in indices.tolist()]

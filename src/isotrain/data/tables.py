@@ -3,7 +3,7 @@
 import codecs
 import csv
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -33,6 +33,13 @@ class Row:
         if field not in self.values:
             raise self.error(field, f"missing (this row has: {', '.join(self.columns) or 'nothing'})")
         return self.values[field]
+
+    def first_of(self, fields: Sequence[str]) -> str:
+        """The first of these names for one thing that the row has."""
+        if (found := next((field for field in fields if field in self.values), None)) is None:
+            columns = ", ".join(self.columns) or "nothing"
+            raise self.error(fields[0], f"missing, as are {', '.join(fields[1:])} (this row has: {columns})")
+        return found
 
     def text(self, field: str) -> str:
         return self.checked_text(field, self.required(field))

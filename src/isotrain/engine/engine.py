@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from isotrain import weights
 from isotrain.config import Config
 from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Examples
-from isotrain.data.feed import Cutter, Work
-from isotrain.data.order import validation_draws
+from isotrain.data.feed import Cutter, Loader, Work
+from isotrain.data.order import StepDraws, validation_draws
 from isotrain.dropout import KeyedDropout, sample_rows
 from isotrain.engine import hardware
 from isotrain.engine.blocks import BlockCall
@@ -43,6 +44,7 @@ class Engine:
         self.sharding = Sharding(self.mesh, config.parallel.zero, self.dtype)
         #: What is known of the run's exactness, for the summary.
         self.facts: dict[str, Any] = {}
+        self._loader = Loader()
         with explaining_memory(config):
             self._assemble(randomise_zeros)
         self._set_training(True)
@@ -97,14 +99,18 @@ class Engine:
     def plan(self, examples: Examples, draws: Sequence[Draw]) -> Work:
         """This rank's micro-batches of these draws."""
         tokens = int(self.config.runtime.micro_batch_tokens) * (self.world.size // self.mesh.readers)
-        return Cutter(tokens, self.task.max_samples, self.mesh.reader, self.mesh.readers).plan(examples, draws)
+        cutter = Cutter(tokens, self.task.max_samples, self.mesh.reader, self.mesh.readers)
+        work = cutter.plan(examples, draws)
+        if isinstance(draws, StepDraws):
+            return replace(work, following=cutter.plan(examples, draws.following).micro_batches[0].draws)
+        return work
 
     def backward(self, work: Work, loss_scale: float) -> float:
         """Leave the gradient of the step's mean loss, times `loss_scale`, on the parameters. Returns that loss."""
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         weight = work.weight or 1.0
         with explaining_memory(self.config):
-            for number, (micro, batch) in enumerate(work, start=1):
+            for number, (micro, batch) in enumerate(self._loader.batches(work), start=1):
                 self.sharding.before_micro_batch(last=number == len(work.micro_batches))
                 loss = self._forward(batch, micro.draws, self.dtype, work.key)["loss"]
                 (loss * (0.0 if micro.filler else loss_scale / weight)).backward()
@@ -121,7 +127,7 @@ class Engine:
                 stretch = range(start, min(start + _VALIDATION_STRETCH, len(examples)))
                 work = self.plan(examples, validation_draws(stretch, self.config.seed))
                 weight += work.weight
-                for micro, batch in counted(work, "Evaluating, batch"):
+                for micro, batch in counted(self._loader.batches(work), "Evaluating, batch"):
                     for name, value in self._forward(batch, micro.draws, self.dtype, work.key).items():
                         sums[name] = sums.get(name, 0) + (torch.zeros_like(value) if micro.filler else value).double()
         totals = dict(zip(sums, self.world.sum(torch.stack(list(sums.values()))).tolist(), strict=True))

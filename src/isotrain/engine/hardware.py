@@ -6,7 +6,7 @@ import torch
 
 from isotrain.config import Config
 from isotrain.errors import brief
-from isotrain.parallel.world import World, uses_gpu
+from isotrain.parallel.world import World, own_device
 from isotrain.terminal import log
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,7 +19,7 @@ _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 5e16}
 
 def settle(config: Config, world: World) -> torch.device:
     """Write the device, the precision and the micro-batch size into the config. Rank 0 decides for all."""
-    device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu(config) else torch.device("cpu")
+    device = own_device(config)
     config.runtime.device = "cuda" if device.type == "cuda" else "cpu"
     config.train.precision = world.on_main(lambda: choose_precision(config, device))
     if config.runtime.micro_batch_tokens == "auto":

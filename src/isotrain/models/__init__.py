@@ -1,1 +1,6 @@
-"""Model architectures as plain modules. Language models need none: they are the stock classes of transformers."""
+"""Model classes of our own, as plain modules."""
+
+from isotrain.models.dit import DiT, DiTConfig
+from isotrain.models.stdit3 import STDiT3, STDiT3Config
+
+__all__ = ["DiT", "DiTConfig", "STDiT3", "STDiT3Config"]

@@ -30,6 +30,12 @@ class SequenceGroup:
         dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def gather(self, stretch: Tensor, positions: int) -> Tensor:
+        """All `positions` on every rank, from [stretch, ...]. The gradient is summed over the group, so a loss that
+        every rank computes from the whole is to be divided by the group's size."""
+        sizes = [len(share) * stretch.shape[1:].numel() for share in self.shares(positions)]
+        return self._exchange([stretch] * self.size, sizes).view(positions, *stretch.shape[1:])
+
     def attention(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, positions: int) -> Tensor:
         """Attention over all `positions`, from and to this rank's stretch of them: [stretch, ..., heads, dim].
 

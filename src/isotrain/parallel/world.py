@@ -87,6 +87,10 @@ def uses_gpu(config: Config) -> bool:
     return config.runtime.device != "cpu" and torch.cuda.is_available()
 
 
+def own_device(config: Config) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if uses_gpu(config) else torch.device("cpu")
+
+
 @cache
 def job_store() -> Any:
     """torchrun's key-value store. It outlives restarts, so each attempt has keys of its own."""

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from isotrain.config import Config
 from isotrain.config_file import dump_config, load_config
 from isotrain.errors import TrainingError, UserError, brief
+from isotrain.task import Attachment
 
 FORMAT_VERSION = 1
 # In `model/`: the step that its weights are from.
@@ -69,6 +70,7 @@ class RunFolder:
         self.config, self.summary = self.path / "config.yaml", self.path / "summary.json"
         self.metrics, self.samples = self.path / "metrics.jsonl", self.path / "samples.jsonl"
         self.log, self.model, self.checkpoints = self.path / "train.log", self.path / "model", self.path / "checkpoints"
+        self.attachments = self.path / "samples"
         # The system drops it with its process, so a dead run's lock is no obstacle.
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
@@ -85,7 +87,7 @@ class RunFolder:
         if self.summary.is_file() or any(self.checkpoints.glob("step-*/manifest.json")):
             self._take_lock()
             return
-        for path in (self.config, self.metrics, self.samples, self.model, self.checkpoints):
+        for path in (self.config, self.metrics, self.samples, self.attachments, self.model, self.checkpoints):
             if path.exists():
                 raise UserError(f"output: {self.path} is no run folder, and holds {path.name}; choose another")
 
@@ -109,6 +111,9 @@ class RunFolder:
             if path.exists():
                 lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
                 self._replace(path, "".join(line for line in lines if _step_of(line) <= (summary["step"] or -1)))
+        for path in self.attachments.glob("step-" + "[0-9]" * 8 + "-*"):
+            if int(path.name.split("-")[1]) > (summary["step"] or -1):
+                path.unlink()
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         if self.writes:
@@ -135,6 +140,15 @@ class RunFolder:
         if self.writes:
             with _explaining_failure(path), path.open("a", encoding="utf-8") as file:
                 file.write(to_json(line) + "\n")
+
+    def attach(self, step: int, name: str, attachment: Attachment) -> str:
+        """Write a sample's file, and return its path within the run folder."""
+        path = self.attachments / f"step-{step:08}-{name}{attachment.suffix}"
+        if self.writes:
+            with _explaining_failure(path):
+                self.attachments.mkdir(exist_ok=True)
+                attachment.write(path)
+        return str(path.relative_to(self.path))
 
     def model_step(self) -> int | None:
         mark = self.model / STEP_MARK

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from isotrain.terminal import log, printable, say
 
-_LIBRARIES = ["transformers", "peft", "datasets", "huggingface_hub", "py.warnings"]
+_LIBRARIES = ["transformers", "peft", "diffusers", "datasets", "huggingface_hub", "py.warnings"]
 
 
 class _Terminal(logging.Handler):

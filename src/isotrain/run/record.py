@@ -1,11 +1,12 @@
 """What a run tells of itself as it goes: metrics, samples, progress and the summary."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from isotrain.run.folder import RunFolder
 from isotrain.run.progress import StepProgress
+from isotrain.task import Sample
 from isotrain.terminal import log
 
 
@@ -49,15 +50,19 @@ class Record:
             log.warning(f"step {step} was not finite and changed no weight: {describe_metrics(values)}")
         self._progress.show(step, metrics)
 
-    def evaluation(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, str]]) -> None:
+    def evaluation(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
         when = f"After step {step}" if step else "Before training"
         if metrics:
             self.folder.append(self.folder.metrics, {"step": step, **metrics})
         if metrics or samples:
             log.info(f"{when}: {describe_metrics(metrics)}")
-        for sample in samples:
-            self.folder.append(self.folder.samples, {"step": step, **sample})
-            log.info(describe_sample(sample) + "\n")
+        for number, sample in enumerate(samples, start=1):
+            texts = {
+                name: value if isinstance(value, str) else self.folder.attach(step, f"{name}-{number}", value)
+                for name, value in sample.items()
+            }
+            self.folder.append(self.folder.samples, {"step": step, **texts})
+            log.info(describe_sample(texts) + "\n")
 
     def new_best(self, step: int, metrics: Mapping[str, float]) -> None:
         self.summary |= {"best_step": step, "best": dict(metrics)}

@@ -9,29 +9,45 @@ from typing import Any
 from rich.console import RenderableType
 from torch import nn
 
+from isotrain.config import Split
 from isotrain.data.examples import Examples
 from isotrain.task import Task
 
 
 @dataclass(frozen=True)
 class Decoding:
-    max_new_tokens: int
-    temperature: float = 0.0
+    """The options of `generate`. Each task takes some, and has its own defaults."""
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    size: str | None = None
+    frames: int | None = None
+    fps: float | None = None
+    steps: str | None = None
+    guidance: float | None = None
+    first_frame: Path | None = None
+    redraw: float | None = None
+    out: Path | None = None
 
 
 class BuiltinTask(Task):
+    #: The fields of `Decoding` that `generate` reads.
+    decoding_options: tuple[str, ...]
+    #: The examples are only to be shown, so no encoder need run.
+    previewing = False
+
     @abstractmethod
     def recall(self, notes: Mapping[str, Any]) -> None:
         """Take a checkpoint's `notes` in the place of reading the data."""
 
     @abstractmethod
-    def preview(self, examples: Examples, count: int) -> Iterator[RenderableType]:
+    def preview(self, examples: Examples, split: Split, count: int) -> Iterator[RenderableType]:
         """The first `count` examples as the model will see them, and the shape of the whole set."""
 
     @abstractmethod
-    def generate(self, model: nn.Module, prompt: str, decoding: Decoding) -> str:
-        """The model's answer to one input."""
+    def generate(self, model: nn.Module, prompt: str, decoding: Decoding, number: int) -> str:
+        """The model's answer to the input of this number, or the name of the file that holds it."""
 
-    @abstractmethod
     def merge(self, folder: Path) -> None:
         """Write the exported adapter, merged into its base, as a whole model."""
+        raise NotImplementedError

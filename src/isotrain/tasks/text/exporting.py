@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.config import Config, Lora, Model
+from isotrain.tasks.notes import read_notes
 
 # An adapter for a model with fresh weights carries that model in this subfolder.
 BASE = "base"
-_NOTES = "isotrain.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -37,10 +37,9 @@ def write_adapter(adapted: Any, weights: dict[str, Tensor], config: Config, fold
     adapted.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
 
 
-def write_companions(network: Any, tokenizer: Any, schema: str, folder: Path) -> None:
+def write_companions(network: Any, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     network.generation_config.save_pretrained(folder)
-    (folder / _NOTES).write_text(json.dumps({"task": "text", "schema": schema}) + "\n")
 
 
 def merged(adapted: Any) -> Any:
@@ -74,4 +73,5 @@ def point_at(config: Config, folder: Path) -> str:
         else:
             model.name = str(folder / BASE)
     config.model, config.data.chat_template = model, None
-    return json.loads((folder / _NOTES).read_text())["schema"]
+    notes = read_notes(folder)
+    return notes.learnt["schema"] if notes else "text"

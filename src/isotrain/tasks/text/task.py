@@ -17,6 +17,7 @@ from isotrain.keys import derive
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.task import Rehearse
 from isotrain.tasks.builtin import BuiltinTask, Decoding
+from isotrain.tasks.notes import write_notes
 from isotrain.tasks.text import exporting
 from isotrain.tasks.text.architecture import fit_to_tokenizer, load_architecture, position_limit
 from isotrain.tasks.text.encode import Encoder
@@ -30,11 +31,13 @@ from isotrain.tasks.text.tokenizer import DEFAULT_CHAT_TEMPLATE, load_tokenizer
 from isotrain.terminal import log
 from isotrain.weights import make_fresh, units
 
-_DEFAULT_MAX_LENGTH = 1024
+_DEFAULT_MAX_LENGTH, _DEFAULT_NEW_TOKENS = 1024, 256
 
 
 class TextTask(BuiltinTask):
     """Making one checks the model's settings and loads its tokenizer, but no weights."""
+
+    decoding_options = ("max_new_tokens", "temperature")
 
     def __init__(self, config: Config, exported: Path | None = None) -> None:
         super().__init__(config)
@@ -178,28 +181,29 @@ class TextTask(BuiltinTask):
     def samples(self, model: nn.Module, examples: Examples) -> list[dict[str, str]]:
         assert isinstance(examples, TextExamples)
         decoding, shown = Decoding(self.config.eval.max_new_tokens), []
-        for index in range(min(self.config.eval.samples, len(examples))):
+        for index in range(min(self.config.eval.samples or 0, len(examples))):
             ids, _, answer = examples.tokens(index)
             prompt, reference = ids[: max(answer, 1)].tolist(), ids[max(answer, 1) :].tolist()
             output = self._continuation(model, prompt, decoding)
             shown.append({"prompt": self._decode(prompt), "reference": self._decode(reference), "output": output})
         return shown
 
-    def generate(self, model: nn.Module, prompt: str, decoding: Decoding) -> str:
+    def generate(self, model: nn.Module, prompt: str, decoding: Decoding, number: int) -> str:
         ids = self.encoder.prompt_ids(self.schema, prompt)
         self._check_length("The prompt's length", len(ids) + 1)
         return self._continuation(model, ids, decoding)
 
     def _continuation(self, model: nn.Module, prompt: list[int], decoding: Decoding) -> str:
         assert isinstance(model, LanguageModel)
-        room = min(decoding.max_new_tokens, self.limit - len(prompt)) if self.limit else decoding.max_new_tokens
-        ids = model.generate(torch.tensor(prompt, device=self._network.device), room, decoding.temperature)
+        most = decoding.max_new_tokens or _DEFAULT_NEW_TOKENS
+        room = min(most, self.limit - len(prompt)) if self.limit else most
+        ids = model.generate(torch.tensor(prompt, device=self._network.device), room, decoding.temperature or 0)
         return self._decode(ids[:-1] if ids[-1] in stop_tokens(self._network) else ids)
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def preview(self, examples: Examples, count: int) -> Iterator[RenderableType]:
+    def preview(self, examples: Examples, split: Split, count: int) -> Iterator[RenderableType]:
         assert isinstance(examples, TextExamples)
         return preview(examples, self.tokenizer, count)
 
@@ -216,10 +220,12 @@ class TextTask(BuiltinTask):
             if not self.config.model.pretrained:  # nobody else has this base; it follows from the seed
                 base = self._base()
                 exporting.write_model(base, base.state_dict(), folder / exporting.BASE)
-        exporting.write_companions(self._network, self.tokenizer, self.schema, folder)
+        exporting.write_companions(self._network, self.tokenizer, folder)
+        write_notes(folder, self.config, self.notes())
 
     def merge(self, folder: Path) -> None:
         self.build().float()
         network = exporting.merged(self._adapted)
         exporting.write_model(network, network.state_dict(), folder)
-        exporting.write_companions(network, self.tokenizer, self.schema, folder)
+        exporting.write_companions(network, self.tokenizer, folder)
+        write_notes(folder, self.config, self.notes())

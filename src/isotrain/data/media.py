@@ -1,0 +1,113 @@
+"""Opens users' media files with PyAV, and finds out before training which of them can be used."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import av
+from av.container import InputContainer
+
+from isotrain.data.examples import RowCounts
+from isotrain.data.store import Store, file_digests
+from isotrain.data.tables import Row
+from isotrain.errors import UserError
+from isotrain.terminal import log
+
+# Containers that hold their own data. A playlist or a script could make FFmpeg open other files, or URLs.
+_FORMATS = (
+    "aac,aiff,amr,apng,asf,au,avi,bmp_pipe,caf,flac,flv,gif,image2,ivf,jpeg_pipe,matroska,mov,mp3,mpeg,mpegts,"
+    "nistsphere,ogg,png_pipe,tiff_pipe,w64,wav,webp_pipe,yuv4mpegpipe"
+)
+# A file that ends this much earlier than its header says was cut short. Headers are often a little off.
+_SLACK_SECONDS, _SLACK_SHARE = 0.25, 0.05
+
+
+class Broken(Exception):
+    """A media file that can't be used. The message says why, and not which."""
+
+
+class Media(NamedTuple):
+    """A file, and the row and field that name it."""
+
+    path: Path
+    place: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.path}" if self.place else str(self.path)
+
+
+def named_file(row: Row, field: str, folder: Path) -> Media:
+    """The file that a row names, relative to `folder`."""
+    name = row.text(field)
+    if not name.strip() or "\0" in name:
+        raise row.error(field, "expected the name of a file")
+    spellings = [folder / each for each in (name, name.strip(), PureWindowsPath(name.strip()).as_posix())]
+    return Media(next(filter(os.path.isfile, spellings), spellings[0]), f"{row.place}, field {field!r}")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[InputContainer]:
+    try:
+        with path.open("rb") as file:  # not by name, which FFmpeg would read as a URL or a pattern
+            if not file.peek(1):
+                raise Broken("the file is empty")
+            options = {"protocol_whitelist": "none", "format_whitelist": _FORMATS}
+            with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+                yield container
+    except av.FFmpegError as error:
+        raise Broken(f"it can't be decoded ({error.strerror})") from None
+    except OSError as error:
+        raise Broken(f"it can't be read ({error.strerror})") from None
+
+
+@contextmanager
+def naming(media: Media) -> Iterator[None]:
+    try:
+        yield
+    except Broken as problem:
+        raise UserError(f"{media}: {problem}") from None
+
+
+def check_complete(container: InputContainer, stream: Any, seconds: float) -> None:
+    if stream.duration and stream.time_base:
+        declared = float(stream.duration * stream.time_base)
+    elif (clock := stream.metadata.get("DURATION", "").split(":"))[-1].replace(".", "", 1).isdecimal():
+        declared = sum(float(part) * 60**power for power, part in enumerate(reversed(clock)))
+    else:
+        declared = (container.duration or 0) / av.time_base * (len(container.streams) == 1)
+    if seconds < declared - max(_SLACK_SECONDS, _SLACK_SHARE * declared):
+        raise Broken(f"it is cut short: it ends after {seconds:.2f} of {declared:.2f} seconds")
+
+
+def survey(
+    files: Sequence[Media], measure: Callable[[Path], Mapping[str, Any]], recipe: str, limit: int, counts: RowCounts
+) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    """Each usable file's number, content hash and what `measure` found. Up to `limit` others are named and counted."""
+    readable = [n for n, file in enumerate(files) if os.path.isfile(file.path) and os.access(file.path, os.R_OK)]  # noqa: PTH113 (the Path form raises on a long name)
+    digests = file_digests([files[number].path for number in readable])
+
+    def measured(item: int) -> bytes:
+        try:
+            return json.dumps(measure(files[readable[item]].path)).encode()
+        except Broken as problem:
+            return json.dumps({"broken": str(problem)}).encode()
+
+    store = Store(recipe, digests).fill(measured, "Checking, file")
+    item_of = {number: item for item, number in enumerate(readable)}
+    broken = []
+    for number, file in enumerate(files):
+        item = item_of.get(number)
+        facts = {"broken": "no such file, or no right to read it"} if item is None else json.loads(store[item])
+        if item is None or "broken" in facts:
+            broken.append(f"{file}: {facts['broken']}")
+        else:
+            yield number, digests[item], facts
+    if len(broken) > limit:
+        listed = "".join(f"\n  {each}" for each in broken[:10]) + ("\n  ..." if len(broken) > 10 else "")
+        raise UserError(f"{len(broken):,} of the files can't be used, and data.max_broken is {limit}:{listed}")
+    for each in broken:
+        log.warning(f"Skipping {each}")
+        counts.dropped["broken file"] += 1

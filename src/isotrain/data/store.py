@@ -1,0 +1,112 @@
+"""A cached value for each of many items, such as a clip's latents, under the item's own content key."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from safetensors.torch import load, save
+from torch import Tensor
+
+from isotrain.config import Config
+from isotrain.data.cache import cache_folder, cached, content_key, file_digest
+from isotrain.data.examples import RowCounts
+from isotrain.data.feed import ahead
+from isotrain.errors import UserError
+from isotrain.terminal import counted, log
+
+_SCHEMA = pa.schema({"value": pa.large_list(pa.uint8())})
+_ITEMS_PER_SHARD = 256
+_THREADS = min(8, os.cpu_count() or 1)
+# Checkpoints often share the disk.
+_SHARE_OF_FREE_SPACE = 0.5
+
+
+class Store:
+    """Items with equal keys share a value. The keys themselves decide where shards end, so a new or changed item
+    remakes only its own shard, and an interrupted preparation goes on from the shards that it finished."""
+
+    def __init__(self, recipe: object, keys: Sequence[str]) -> None:
+        self._keys, self._item_of = keys, {key: item for item, key in enumerate(keys)}
+        groups: list[list[str]] = [[]]
+        for key in sorted(self._item_of):
+            groups[-1].append(key)
+            if int(key[-8:], 16) % _ITEMS_PER_SHARD == 0:
+                groups.append([])
+        self._shards = {content_key(recipe, group): group for group in groups if group}
+        self._places: dict[str, tuple[pa.ChunkedArray, int]] = {}
+
+    def missing(self) -> list[int]:
+        """The items that `fill` would make."""
+        absent = [group for name, group in self._shards.items() if not (cache_folder() / name).is_dir()]
+        return [self._item_of[key] for group in absent for key in group]
+
+    def fill(self, make: Callable[[int], bytes], description: str) -> "Store":
+        """`make` gets an item's number, in several threads at once."""
+        progress = counted(iter(int, 1), description)
+
+        def prepare(group: list[str], _: RowCounts) -> Iterator[pa.RecordBatch]:
+            for value in ahead(make, [self._item_of[key] for key in group], _THREADS):
+                next(progress)
+                values = pa.LargeListArray.from_arrays([0, len(value)], np.frombuffer(value, np.uint8))
+                yield pa.record_batch([values], schema=_SCHEMA)
+
+        try:
+            for name, group in self._shards.items():
+                column = cached(name, _SCHEMA, partial(prepare, group)).table["value"]
+                self._places |= {key: (column, row) for row, key in enumerate(group)}
+        finally:
+            progress.close()
+        return self
+
+    def __getitem__(self, item: int) -> bytes:
+        column, row = self._places[self._keys[item]]
+        return column[row].values.to_numpy().tobytes()
+
+
+class Features(Store):
+    """What a frozen encoder makes of each item."""
+
+    def encode(self, encode: Callable[[int], Tensor], description: str) -> None:
+        self.fill(lambda item: save({"": encode(item).contiguous()}), description)
+
+    def tensor(self, item: int) -> Tensor:
+        return load(self[item])[""]
+
+
+def settle_caching(config: Config, needed_bytes: int, key: str) -> bool:
+    """Whether frozen encoders run into the cache, which would grow by `needed_bytes`, or on the fly."""
+    if config.runtime.cache_features is False:
+        return False
+    folder = cache_folder().absolute()
+    free = shutil.disk_usage(next(each for each in [folder, *folder.parents] if each.exists())).free
+    sizes = f"its features need {needed_bytes / 2**30:.2f} GiB in {folder}, where {free / 2**30:.1f} GiB are free"
+    if config.runtime.cache_features is True and needed_bytes > free:
+        raise UserError(f"{key}: {sizes}; move the cache with ISOTRAIN_CACHE, or set runtime.cache_features=false")
+    if config.runtime.cache_features == "auto" and needed_bytes > _SHARE_OF_FREE_SPACE * free:
+        log.warning(f"{key}: {sizes}. They are encoded on the fly instead, with the same result.")
+        return False
+    if needed_bytes:
+        log.info(f"{key}: {sizes}")
+    return True
+
+
+def file_digests(paths: Sequence[Path]) -> list[str]:
+    """Hashes of the files' contents. A file is read again only if it has been touched."""
+    stats = [path.stat() for path in paths]
+    keys = [content_key(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+    store = Store("file digests", keys).fill(lambda item: file_digest(paths[item]).encode(), "Hashing, file")
+    return [store[item].decode() for item in range(len(paths))]
+
+
+def model_digest(config_file: Path) -> str:
+    """A hash of the content of the model that this config belongs to, in a folder or from the hub."""
+    folder = config_file.parent
+    for snapshot in (folder, folder.parent):
+        if snapshot.parent.name == "snapshots" and snapshot.parent.parent.name.startswith("models--"):
+            return content_key(snapshot.name, str(folder.relative_to(snapshot)))  # the hub's commit
+    files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+    return content_key([path.name for path in files], file_digests(files))

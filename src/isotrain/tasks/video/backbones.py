@@ -1,0 +1,223 @@
+"""The transformers that the task trains: how each is configured, built and called."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import init_empty_weights
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from isotrain.config import Model
+from isotrain.errors import UserError, brief, suggest
+from isotrain.models import DiT, STDiT3
+from isotrain.models.pretrained import Pretrained, stored_config, stored_weights
+from isotrain.tasks.video.buckets import Shape
+from isotrain.terminal import log
+
+_LONGEST_CAPTION = 300
+
+
+class Query(NamedTuple):
+    """A clip, as the model is asked about it."""
+
+    latent: Tensor  # [C, T, H, W]
+    timestep: float
+    caption: Tensor  # [tokens, width]
+    noisy: Tensor | None  # [T], false on the frames that are given clean
+    shape: Shape
+    fps: float
+
+
+class Backbone(ABC):
+    network_class: type[Pretrained]
+
+    def __init__(self, settings: Model, values: Mapping[str, Any]) -> None:
+        """`values` are the fields of the config that are given. For fresh weights, `fit` adds what the encoders say."""
+        self._settings, self._values = settings, dict(values)
+        self._open = set() if settings.pretrained else {"in_channels", "caption_channels"} - set(settings.overrides)
+        self.config = self._checked()
+
+    def _checked(self) -> Any:
+        config_class = self.network_class.config_class
+        try:
+            return config_class(**self._values)
+        except ValidationError as error:
+            [problem, *_] = error.errors()
+        field = str(problem["loc"][0]) if problem["loc"] else ""
+        key = "model.name" if field and field not in self._settings.overrides else "model.overrides"
+        if problem["type"] == "extra_forbidden":
+            problem["msg"] = f"{config_class.__name__} has no such setting{suggest(field, config_class.model_fields)}"
+        raise UserError(f"{key}{field and '.'}{field}: {problem['msg'].removeprefix('Value error, ')}")
+
+    def fit(self, field: str, width: int, key: str) -> None:
+        """The encoder under `key` gives `width` channels."""
+        if field in self._open:
+            self._open.remove(field)
+            self._values[field] = width
+            self.config = self._checked()
+        if (own := getattr(self.config, field)) != width:
+            raise UserError(f"{key}: it gives {width} channels, but the model's {field} is {own}")
+
+    def build(self) -> Any:
+        """Parameters are on the meta device, or views of their files."""
+        with init_empty_weights(include_buffers=False):
+            network = self.network_class(self.config)
+        if not self._settings.pretrained:
+            return network
+        name, own = str(self._settings.name), network.state_dict()
+        try:
+            stored = stored_weights(name, self._settings.revision)
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise UserError(f"model.name: can't load the weights of {name}: {brief(error)}") from None
+        for key, tensor in own.items():
+            if key not in stored or stored[key].shape != tensor.shape:
+                problem = "has another shape for" if key in stored else "lacks"
+                raise UserError(f"model.name: {name} {problem} {key}; check model.overrides, or set pretrained=false")
+        if unused := sorted(stored.keys() - own.keys()):
+            log.warning(f"The model doesn't use {len(unused)} weights of {name}, such as {unused[0]}")
+        buffers = dict(network.named_buffers())
+        network.load_state_dict(
+            {key: stored[key].float() if key in buffers else stored[key] for key in own}, assign=True
+        )
+        return network
+
+    def tokens(self, latent_shape: Sequence[int]) -> tuple[int, int]:
+        """The count of frames in patches, and of patches in each."""
+        frames, rows, columns = (-(-size // patch) for size, patch in zip(latent_shape[1:], self.patch, strict=True))
+        return frames, rows * columns
+
+    @property
+    @abstractmethod
+    def patch(self) -> tuple[int, int, int]: ...
+
+    @property
+    @abstractmethod
+    def learns_variance(self) -> bool: ...
+
+    @property
+    def longest_caption(self) -> int:
+        return getattr(self.config, "model_max_length", _LONGEST_CAPTION)
+
+    @abstractmethod
+    def bucket(self, shape: Shape, tokens: int) -> object:
+        """What the clips of one call must have in common."""
+
+    @abstractmethod
+    def flops(self, frames: int, positions: int) -> float:
+        """Of a forward pass, in the blocks' products over the clip's tokens."""
+
+    @abstractmethod
+    def null_caption(self, network: Any, caption: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]: ...
+
+
+def _captions(queries: Sequence[Query]) -> tuple[Tensor, Tensor | None]:
+    captions = [query.caption for query in queries]
+    real = pad_sequence([each.new_ones(len(each), dtype=torch.bool) for each in captions], batch_first=True)
+    return pad_sequence(captions, batch_first=True), real if len(set(map(len, captions))) > 1 else None
+
+
+def _frame_masks(queries: Sequence[Query]) -> list[Tensor] | None:
+    if all(query.noisy is None for query in queries):
+        return None
+    return [q.latent.new_ones(q.latent.shape[1], dtype=torch.bool) if q.noisy is None else q.noisy for q in queries]
+
+
+def _numbers(queries: Sequence[Query], rows: Sequence[Sequence[float]]) -> Tensor:
+    return torch.tensor(rows, dtype=torch.float32).to(queries[0].latent.device, non_blocking=True).T
+
+
+class _STDiT3(Backbone):
+    network_class = STDiT3
+
+    @property
+    def patch(self) -> tuple[int, int, int]:
+        return self.config.patch_size
+
+    @property
+    def learns_variance(self) -> bool:
+        return self.config.pred_sigma
+
+    def bucket(self, shape: Shape, tokens: int) -> object:
+        return shape
+
+    def flops(self, frames: int, positions: int) -> float:
+        width, config = self.config.hidden_size, self.config
+        per_token = 4 * (6 + 2 * config.mlp_ratio) * width**2 + 4 * width * (frames + positions)
+        return config.depth * per_token * frames * positions
+
+    def null_caption(self, network: Any, caption: Tensor) -> Tensor:
+        return network.y_embedder.y_embedding[: len(caption)]
+
+    def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]:
+        (y, mask), masks = _captions(queries), _frame_masks(queries)
+        timestep, fps, height, width = _numbers(queries, [(q.timestep, q.fps, *q.shape[1:]) for q in queries])
+        x, x_mask = torch.stack([query.latent for query in queries]), masks and torch.stack(masks)
+        return network(x, timestep, y[:, None], mask, x_mask, fps, height, width).unbind()
+
+
+class _DiT(Backbone):
+    network_class = DiT
+
+    @property
+    def patch(self) -> tuple[int, int, int]:
+        return 1, self.config.patch_size, self.config.patch_size
+
+    @property
+    def learns_variance(self) -> bool:
+        return self.config.learn_sigma
+
+    def bucket(self, shape: Shape, tokens: int) -> object:
+        return (tokens**4).bit_length()  # any shapes whose token counts are within a fifth, so that little is padded
+
+    def flops(self, frames: int, positions: int) -> float:
+        width, config, tokens = self.config.hidden_size, self.config, frames * positions
+        return config.depth * (2 * (6 + 2 * config.mlp_ratio) * width**2 + 4 * width * tokens) * tokens
+
+    def null_caption(self, network: Any, caption: Tensor) -> Tensor:
+        return torch.zeros_like(caption)
+
+    def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]:
+        [timestep] = _numbers(queries, [(query.timestep,) for query in queries])
+        return network([query.latent for query in queries], timestep, *_captions(queries), _frame_masks(queries))
+
+
+_BACKBONES: dict[str, type[Backbone]] = {"STDiT3": _STDiT3, "DiT": _DiT}
+_SIZES = {size: backbone for backbone in _BACKBONES.values() for size in backbone.network_class.sizes}
+
+
+def open_backbone(settings: Model, caption_drop: float | None) -> Backbone:
+    """Reads a config, but no weights. A size in `model.name` is moved to `model.type`."""
+    if settings.name in _SIZES:
+        settings.type, settings.name, settings.pretrained = settings.name, None, False
+    if settings.name is not None:
+        values = _stored(settings.name, settings.revision)
+        if (backbone := _BACKBONES.get(str(values.get("model_type")))) is None:
+            raise UserError(f"model.name: {settings.name} is {values.get('model_type')}; expected STDiT3 or DiT")
+    elif settings.type in _SIZES:
+        backbone = _SIZES[settings.type]
+        values = dict(backbone.network_class.sizes[settings.type])
+    else:
+        problem = f"model.type: unknown size {settings.type!r}" if settings.type else "model.name: required"
+        raise UserError(f"{problem}; a fresh model's sizes are {', '.join(_SIZES)}")
+    if caption_drop is not None and settings.overrides.get("class_dropout_prob", caption_drop) != caption_drop:
+        raise UserError("model.diffusion.caption_drop: model.overrides.class_dropout_prob says otherwise; keep one")
+    values |= settings.overrides | ({} if caption_drop is None else {"class_dropout_prob": caption_drop})
+    if values.get("skip_y_embedder"):
+        raise UserError("model.overrides.skip_y_embedder: set it to false, since the task gives unprojected captions")
+    return backbone(settings, values)
+
+
+def _stored(name: str, revision: str | None) -> dict[str, Any]:
+    try:
+        return stored_config(name, revision)
+    except (OSError, ValueError, AttributeError) as error:
+        hint = "" if Path(name).is_dir() else suggest(name, _SIZES)
+        raise UserError(f"model.name: can't load a model from {name} ({brief(error)}){hint}") from None

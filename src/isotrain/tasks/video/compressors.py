@@ -1,0 +1,171 @@
+"""From pixels to latents and back: unchanged, or through a frozen autoencoder of diffusers."""
+
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import cached_file
+
+from isotrain import config
+from isotrain.data.store import model_digest
+from isotrain.errors import UserError, brief
+from isotrain.tasks.video.buckets import Shape
+
+_VIDEO_CLASSES = ["AutoencoderKLWan", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"]
+_CLASSES = {"vae": ["AutoencoderKL", *_VIDEO_CLASSES], "vqvae": ["VQModel"]}
+
+
+class Compressor:
+    """`raw`. Pixels are uint8 [3, T, H, W]. `encode` gives what the cache keeps, and `latent` a sample from that."""
+
+    channels, time_stride, space_stride = 3, 1, 1
+    #: Whether each frame is encoded alone.
+    by_frame = True
+    bytes_per_element = 1
+
+    def identity(self) -> str:
+        return "raw"
+
+    def latent_shape(self, shape: Shape) -> tuple[int, int, int, int]:
+        frames = 1 + (shape.frames - 1) // self.time_stride
+        return self.channels, frames, shape.height // self.space_stride, shape.width // self.space_stride
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        return pixels
+
+    def latent(self, encoded: Tensor, generator: torch.Generator | None) -> Tensor:
+        """Without a generator, the posterior's mode."""
+        return _signed(encoded)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        return ((latent.nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to("cpu", torch.uint8)
+
+    def load(self) -> None:
+        """Until `free`. `encode` and `decode` call it themselves."""
+
+    def free(self) -> None:
+        pass
+
+
+def _signed(pixels: Tensor) -> Tensor:
+    return pixels / 127.5 - 1
+
+
+class Autoencoder(Compressor):
+    """The cache keeps the normalised mean and deviation of a VAE, and the quantised vectors of a VQ-VAE."""
+
+    def __init__(self, settings: config.Compressor, device: torch.device) -> None:
+        import diffusers  # slow to import
+
+        self._name, self._device, self._quantised = settings.name, device, settings.type == "vqvae"
+        self._subfolder, self.config_file, stored = _find(str(settings.name))
+        if (kind := stored.get("_class_name")) not in _CLASSES[settings.type]:
+            known = "; ".join(f"{each} takes {', '.join(classes)}" for each, classes in _CLASSES.items())
+            raise UserError(f"model.compressor: {settings.name} holds {kind or 'no class of diffusers'}, but {known}")
+        self._class, self.by_frame = getattr(diffusers, kind), kind not in _VIDEO_CLASSES
+        with torch.device("meta"):
+            self.channels, self.time_stride, self.space_stride = _geometry(self._class.from_config(stored))
+        if stored.get("timestep_conditioning") or stored.get("in_channels", 3) % 3:
+            raise UserError(f"model.compressor: {settings.name} needs other inputs than colour pixels and latents")
+        self.bytes_per_element = 4 if self._quantised else 8
+        self._network: Any = None
+        self._lock = threading.RLock()  # some keep state between the frames of one call
+
+    def identity(self) -> str:
+        return model_digest(self.config_file)
+
+    def load(self) -> None:
+        with self._lock:
+            if self._network is not None:
+                return
+            try:
+                network, report = self._class.from_pretrained(
+                    self._name, subfolder=self._subfolder, output_loading_info=True
+                )
+            except (OSError, ValueError, RuntimeError) as error:
+                raise UserError(f"model.compressor.name: can't load {self._name}: {brief(error)}") from None
+            if report["missing_keys"]:
+                raise UserError(f"model.compressor.name: {self._name} lacks {min(report['missing_keys'])}")
+            self._network = network.to(self._device).eval()
+            statistics = (0.0, 1.0) if self._quantised else _statistics(network)
+            self._shift, self._scale = (torch.as_tensor(x).to(self._device).view(-1, 1, 1, 1) for x in statistics)
+
+    def free(self) -> None:
+        with self._lock:
+            self._network = None
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        def encode_batch(x: Tensor) -> Tensor:
+            output = self._network.encode(x)
+            if self._quantised:
+                return self._network.quantize(output.latents)[0]
+            return torch.cat([output.latent_dist.mean, output.latent_dist.std], 1)
+
+        with self._lock:
+            self.load()
+            encoded = self._apply(encode_batch, _signed(pixels.to(self._device)))
+            if not self._quantised:
+                mean, deviation = encoded.chunk(2)
+                encoded = torch.cat([(mean - self._shift) * self._scale, deviation * self._scale])
+        if encoded.shape[1:] != (expected := self.latent_shape(Shape(*pixels.shape[1:]))[1:]):
+            raise UserError(f"model.compressor: its config implies latents of {expected}, not {(*encoded.shape[1:],)}")
+        return encoded.cpu()
+
+    def latent(self, encoded: Tensor, generator: torch.Generator | None) -> Tensor:
+        if self._quantised:
+            return encoded
+        mean, deviation = encoded.chunk(2)
+        return mean if generator is None else mean + deviation * torch.randn(mean.shape, generator=generator)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        with self._lock:
+            self.load()
+            plain = latent.to(self._device) / self._scale + self._shift
+            return super().decode(self._apply(lambda x: self._network.decode(x).sample, plain))
+
+    def _apply(self, function: Any, clip: Tensor) -> Tensor:
+        """A frame or a clip at a time and in fp32, so that the result depends on nothing else."""
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            if self.by_frame:
+                return torch.stack([function(frame[None].contiguous())[0] for frame in clip.unbind(1)], 1)
+            return function(clip[None].contiguous())[0]
+
+
+def open_compressor(settings: config.Compressor, device: torch.device) -> Compressor:
+    return Compressor() if settings.type == "raw" else Autoencoder(settings, device)
+
+
+def _find(name: str) -> tuple[str, Path, dict[str, Any]]:
+    """The autoencoder's config: at the top, or in a pipeline's subfolder."""
+    problems = []
+    for subfolder in ("", "vae", "vqvae"):
+        try:
+            if (file := cached_file(name, "config.json", subfolder=subfolder)) is not None:
+                return subfolder, Path(file), json.loads(Path(file).read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            problems.append(brief(error))
+    raise UserError(f"model.compressor.name: can't load {name}: {next(iter(problems), 'it has no config.json')}")
+
+
+def _geometry(network: Any) -> tuple[int, int, int]:
+    """Channels, and the strides in time and space."""
+    settings = network.config
+    if "z_dim" in settings:
+        halvings = settings.temperal_downsample
+        return settings.z_dim, 2 ** sum(halvings), 2 ** len(halvings) * (settings.patch_size or 1)
+    if "temporal_compression_ratio" in vars(network):
+        return settings.latent_channels, network.temporal_compression_ratio, network.spatial_compression_ratio
+    return settings.get("vq_embed_dim") or settings.latent_channels, 1, 2 ** (len(settings.block_out_channels) - 1)
+
+
+def _statistics(network: Any) -> tuple[Tensor, Tensor]:
+    """The shift and scale of a latent, which is (z - shift) · scale. Some classes keep them in buffers."""
+    stored = dict(network.config) | dict(network.named_buffers(recurse=False))
+
+    def value(name: str, default: float) -> Tensor:
+        return torch.as_tensor(default if stored.get(name) is None else stored[name], dtype=torch.float32)
+
+    return value("latents_mean", 0) + value("shift_factor", 0), value("scaling_factor", 1) / value("latents_std", 1)

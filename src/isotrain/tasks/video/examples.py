@@ -1,0 +1,172 @@
+"""The video task's examples: each caption of each clip, with its latents from the cache or made as they are needed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isotrain.config import Config, Split
+from isotrain.data.cache import content_key
+from isotrain.data.examples import Draw, Examples, RowCounts
+from isotrain.data.media import Media, naming, survey
+from isotrain.data.store import Features, settle_caching
+from isotrain.data.video import measure_video, read_frames, retime
+from isotrain.errors import UserError
+from isotrain.keys import derive
+from isotrain.tasks.video.backbones import Query
+from isotrain.tasks.video.buckets import Shape, window_starts
+from isotrain.tasks.video.frame_masks import draw_frame_mask
+from isotrain.tasks.video.listing import Listing
+from isotrain.tasks.video.module import Clip, by_frame
+from isotrain.tasks.video.setup import Setup
+
+# Raise them when the same file should give other measurements, or other features.
+_SURVEY, _ENCODING = "video survey 1", 1
+# The frame rate that an image claims, as in Open-Sora.
+_IMAGE_FPS = 120.0
+
+
+def frame_rate(shape: Shape, fps: float) -> float:
+    return _IMAGE_FPS if shape.frames == 1 else fps
+
+
+@dataclass(frozen=True)
+class Footage:
+    """A usable file."""
+
+    media: Media
+    digest: str
+    shape: Shape
+    source_frames: int
+    #: For each frame after retiming, its number in the file.
+    retimed: NDArray[np.int32]
+    #: Where a window may start in `retimed`. A range means that the clip is encoded in one piece.
+    starts: Sequence[int]
+
+    def window(self, start: int) -> list[int]:
+        return self.retimed[start : start + self.shape.frames].tolist()
+
+    def pieces(self) -> list[list[int]]:
+        return [self.retimed.tolist()] if isinstance(self.starts, range) else list(map(self.window, self.starts))
+
+
+class VideoExamples(Examples):
+    def __init__(self, listing: Listing, setup: Setup, config: Config, split: Split) -> None:
+        self._setup, self._config, self._split, self._states = setup, config, split, listing.states
+        self._rows = RowCounts(read=len(listing.files))
+        self.footage: list[Footage] = []
+        self.captions: list[str] = []
+        self._footage_of: list[int] = []
+        self._row_of: list[int] = []
+        for row, digest, facts in survey(listing.files, measure_video, _SURVEY, setup.max_broken, self._rows):
+            retimed, source_frames = retime(facts["times"], setup.fps), len(facts["times"]) - 1
+            own = Shape(1 if source_frames == 1 else len(retimed), facts["height"], facts["width"])
+            shape = setup.buckets.choose(own, source_frames == 1, derive(config.seed, "bucket", digest))
+            if isinstance(shape, str):
+                self._rows.dropped[shape] += 1
+                continue
+            starts = window_starts(own.frames, shape.frames, config.data.windows, setup.compressor.by_frame)
+            kept = np.array(retimed[: own.frames], np.int32)
+            self.captions += listing.captions[row]
+            self._footage_of += [len(self.footage)] * len(listing.captions[row])
+            self._row_of += [row] * len(listing.captions[row])
+            self.footage.append(Footage(listing.files[row], digest, shape, source_frames, kept, starts))
+        if not self.footage:
+            raise UserError(f"data.{split}: no clip is left: {self._rows}; see data.buckets and data.fps")
+        if self._states is None:
+            self._ids, shortened = zip(*setup.captions.tokenize(self.captions), strict=True)
+        else:
+            shortened = self._states.lengths[self._row_of] > setup.max_length
+        self._rows.shortened = len({row for row, cut in zip(self._row_of, shortened, strict=True) if cut})
+        self._latents: Features | None = None
+        self._encoded_captions: Features | None = None
+
+    def encode(self) -> None:
+        """Run the frozen encoders into the cache and free them, or keep them at hand."""
+        setup, compressor = self._setup, self._setup.compressor
+        latents = Features([_ENCODING, "latents", compressor.identity()], self._footage_keys)
+        sizes = [self._stored_elements(self.footage[item]) for item in latents.missing()]
+        needed, captions = compressor.bytes_per_element * sum(sizes), None
+        if self._states is None:
+            captions = Features([_ENCODING, "caption", setup.captions.identity()], list(map(content_key, self._ids)))
+            needed += sum(4 * setup.captions.width * len(self._ids[item]) for item in captions.missing())
+        if not settle_caching(self._config, needed, f"data.{self._split}"):
+            setup.keep_encoders(captions=captions is not None)
+            return
+        if captions is not None:
+            captions.encode(lambda item: setup.captions.encode(self._ids[item]), "Encoding, caption")
+            setup.free_encoders()
+        latents.encode(lambda item: self._encoded(self.footage[item], self.footage[item].pieces()), "Encoding, clip")
+        setup.free_encoders()
+        self._latents, self._encoded_captions = latents, captions
+
+    @cached_property
+    def _footage_keys(self) -> list[str]:
+        return [content_key(each.digest, each.shape, each.pieces()) for each in self.footage]
+
+    def _stored_elements(self, footage: Footage) -> int:
+        shapes = [footage.shape._replace(frames=len(piece)) for piece in footage.pieces()]
+        return sum(math.prod(self._setup.compressor.latent_shape(shape)) for shape in shapes)
+
+    def _encoded(self, footage: Footage, pieces: list[list[int]]) -> Tensor:
+        pixels = self.pixels(footage, [number for piece in pieces for number in piece])
+        return torch.cat([self._setup.compressor.encode(piece) for piece in pixels.chunk(len(pieces), 1)], 1)
+
+    def pixels(self, footage: Footage, frames: list[int]) -> Tensor:
+        with naming(footage.media):
+            return read_frames(footage.media.path, frames, footage.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.captions)
+
+    @property
+    def rows(self) -> RowCounts:
+        return self._rows
+
+    @cached_property
+    def digest(self) -> str:
+        """Of what goes into the encoders and of the encoders: their output differs in its last bits between devices."""
+        captions = self._states.digest if self._states else [self._setup.captions.identity(), self._ids]
+        return content_key(self._footage_keys, self._footage_of, self._setup.compressor.identity(), captions)
+
+    def footage_of(self, index: int) -> Footage:
+        return self.footage[self._footage_of[index]]
+
+    def size(self, draw: Draw) -> int:
+        return math.prod(self._setup.tokens(self.footage_of(draw.index).shape))
+
+    def bucket(self, draw: Draw) -> object:
+        return self._setup.backbone.bucket(self.footage_of(draw.index).shape, self.size(draw))
+
+    def caption(self, index: int) -> Tensor:
+        if self._states is not None:
+            return self._states[self._row_of[index]][: self._setup.max_length]
+        if self._encoded_captions is not None:
+            return self._encoded_captions.tensor(index)
+        return self._setup.captions.encode(self._ids[index])
+
+    def batch(self, draws: Sequence[Draw]) -> list[Clip]:
+        return [self._clip(draw) for draw in draws]
+
+    def _clip(self, draw: Draw) -> Clip:
+        setup, footage = self._setup, self.footage_of(draw.index)
+        shape, frames = footage.shape, setup.compressor.latent_shape(footage.shape)[1]
+        generator = torch.Generator().manual_seed(derive(draw.key, "diffusion"))
+        window = derive(draw.key, "window") % len(footage.starts)
+        if self._latents is None:
+            encoded = self._encoded(footage, [footage.window(footage.starts[window])])
+        else:
+            start = window if isinstance(footage.starts, range) else window * frames
+            encoded = self._latents.tensor(self._footage_of[draw.index])[:, start : start + frames]
+        clean = setup.compressor.latent(encoded, generator)
+        noise = torch.randn(clean.shape, generator=generator)
+        timestep = setup.objective.draw_timestep(generator, shape.height * shape.width * frames)
+        noisy = draw_frame_mask(setup.diffusion.frame_masks, frames, generator)
+        latent = by_frame(noisy, setup.objective.noised(clean, noise, timestep), clean)
+        query = Query(latent, timestep, self.caption(draw.index), noisy, shape, frame_rate(shape, setup.fps))
+        return Clip(query, clean, noise)
