@@ -1,10 +1,13 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from isotrain.cli import main
+from tests.footage import save_text_encoder, write_footage
 from tests.tiny import save_model
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -41,3 +44,24 @@ def tiny(tmp_path_factory):
         return str(folders[key])
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def footage(tmp_path_factory):
+    """A table of clips, and a tiny T5."""
+    folder = tmp_path_factory.mktemp("footage")
+    return write_footage(folder / "clips"), save_text_encoder("t5", folder / "t5")
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Runs the command line in this process: (exit status, standard output, standard error)."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["isotrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return call

@@ -68,6 +68,7 @@ def command(*arguments, timeout=600, **options):
 
 def job_file(config):
     path = Path(config.output).with_name("job.yaml")
+    path.parent.mkdir(exist_ok=True)
     path.write_text(dump_config(config))
     return path
 

@@ -85,4 +85,5 @@ def test_paths_are_found_beside_the_config_or_here(tmp_path, monkeypatch):
 
 
 def test_every_recipe_loads():
-    assert {load_config(name).output for name in recipes.available()} == {"runs/demo", "runs/tldr", "runs/chat-lora"}
+    assert all(load_config(name).output == f"runs/{name}" for name in recipes.available())
+    assert {"demo", "tldr", "chat-lora", "shapes", "stdit3-xl", "dit"} <= recipes.available().keys()

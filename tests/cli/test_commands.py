@@ -7,8 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from isotrain import load_config
-from isotrain.cli import main
+from isotrain import load_config, recipes
 from tests.running import command, lines
 from tests.tiny import make_rows, write_jsonl
 
@@ -19,20 +18,6 @@ def job(tiny, tmp_path, monkeypatch):
     write_jsonl(tmp_path / "train.jsonl", make_rows(9))
     (tmp_path / "job.yaml").write_text(f"task: text\nmodel:\n  name: {tiny()}\ndata:\n  train: train.jsonl\n")
     return "job.yaml"
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    """Runs the command line in this process: (exit status, standard output, standard error)."""
-
-    def call(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["isotrain", *arguments])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_train_then_eval_generate_and_export(job, tmp_path, call, monkeypatch):
@@ -56,9 +41,10 @@ def test_train_then_eval_generate_and_export(job, tmp_path, call, monkeypatch):
     greedy, hot = (call("generate", "job", "-p", "a", "--max-new-tokens", "9", "--temperature", t) for t in "09")
     assert greedy[0] == hot[0] == 0 and greedy[1] != hot[1]
     assert call("export", "job", "merged", "--merge")[0] == 0 and (tmp_path / "runs/merged/model.safetensors").exists()
+    assert json.loads(call("eval", "merged")[1])["val_loss"] == pytest.approx(json.loads(output)["val_loss"], abs=1e-4)
     for arguments, message in [
         (["export", "job", "merged"], "exists already"),
-        (["eval", "merged"], "not a run folder"),
+        (["eval", "."], "not a run folder"),
         (["eval", "job", "optimizer.lr=1"], "optimizer.lr: has no effect"),
     ]:
         status, _, errors = call(*arguments)
@@ -120,7 +106,7 @@ def test_preview(job, tmp_path, call):
 
 def test_init_lists_and_copies_recipes(tmp_path, call, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [line.split()[0] for line in call("init")[1].splitlines()] == ["chat-lora", "demo", "tldr"]
+    assert [line.split()[0] for line in call("init")[1].splitlines()] == list(recipes.available())
     assert call("init", "demo")[0] == 0
     assert load_config("demo.yaml").data.train == str(tmp_path / "demo-train.jsonl")
     (tmp_path / "demo.yaml").write_text("mine")

@@ -14,7 +14,7 @@ data:
   buckets: [{size: 24x24, frames: 4}]
 train:
   batch_size: 16
-  steps: 1500
+  steps: 1000
   ema: 0.99
 optimizer:
   lr: 1.5e-3
