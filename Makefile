@@ -9,7 +9,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,video]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,speech,video]'
 	touch $@
 
 demo: install
@@ -39,3 +39,4 @@ benchmark: install .venv-peers/installed
 	$(BIN)/python benchmarks/sharded_speed.py $(DATA) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/sharded_memory.py
 	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/speech_speed.py $(SPEECH)

@@ -108,3 +108,7 @@ def train_until(config, step, how=signal.SIGTERM, rank=0, task=None):
 
     with mock.patch.object(Order, "draws", signalling), pytest.raises(isotrain.Stopped, match=f"after step {step},"):
         isotrain.train(config, task)
+
+
+def verify_each(configs):
+    return [isotrain.verify(config, steps=2) for config in configs]

@@ -1,7 +1,9 @@
 """isotrain: the same run on any layout. Only the names in `__all__` are public."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ __all__ = [
     "UserError",
     "Verdict",
     "load_config",
+    "load_model",
     "models",
     "train",
     "verify",
@@ -67,6 +70,13 @@ def verify(config: "Config | Mapping[str, Any] | str", task: "Task | None" = Non
     from isotrain.commands.verify import verify
 
     return verify(checked, task, steps)
+
+
+def load_model(folder: str | PathLike[str], overrides: Sequence[str] = ()) -> Callable[..., str]:
+    """A run's model, or an exported one, as a function that takes one input and the options of `isotrain generate`."""
+    from isotrain.commands.trained import load_model
+
+    return load_model(Path(folder), overrides)
 
 
 def _before_torch(config: "Config | Mapping[str, Any] | str") -> "Config":

@@ -95,6 +95,12 @@ class Model(Section):
     lora: Lora | None = None
     router_loss: bool = False
     trust_remote_code: bool = False
+    encoder: Name | None = None
+    projector: Literal["linear", "conv", "qformer"] = "linear"
+    projector_stride: Count = 5
+    projector_weights: Name | None = None
+    unfreeze: list[Literal["encoder", "language_model"]] = []
+    pad_audio: bool = False
     compressor: Compressor | None = None
     text_encoder: Name | None = None
     diffusion: Diffusion | None = None
@@ -146,6 +152,7 @@ class Data(Section):
     shuffle: bool = True
     train_on_prompt: bool = False
     chat_template: Name | None = None
+    instruction: Name = "Transcribe speech to text. "
     folder: Name | None = None
     max_broken: Natural | None = None
     buckets: Annotated[list[Bucket], Field(min_length=1)] | None = None
@@ -200,7 +207,8 @@ class Eval(Section):
     every: Count | None = None
     at_start: bool = False
     samples: Natural | None = None
-    max_new_tokens: Count = 64
+    max_new_tokens: Count | None = None
+    beams: Count = 1
     sampler_steps: Count | Name | None = None
     guidance: Amount = 4.0
 
@@ -261,6 +269,14 @@ class Config(Section):
             changed[key] = getattr(section, name) != type(section).model_fields[name].default
         return changed
 
+    def own_settings(self) -> dict[str, Any]:
+        """As plain values, without the other tasks' defaults."""
+        tree = self.model_dump()
+        for key, changed in self.foreign_keys().items():
+            if not changed:
+                del tree[key.partition(".")[0]][key.partition(".")[2]]
+        return tree
+
 
 def _keys(**sections: str) -> set[str]:
     return {f"{section}.{name}" for section, names in sections.items() for name in names.split()}
@@ -272,6 +288,13 @@ _TASK_KEYS = {
         data="overlong train_on_prompt chat_template",
         eval="max_new_tokens",
         runtime="fast_path",
+    ),
+    "speech": _keys(
+        model="tokenizer lora trust_remote_code encoder unfreeze pad_audio "
+        "projector projector_stride projector_weights",
+        data="overlong instruction folder max_broken",
+        eval="max_new_tokens beams",
+        runtime="fast_path cache_features",
     ),
     "video": _keys(
         model="compressor text_encoder diffusion",

@@ -24,6 +24,8 @@ _PATHS = [
     "model.start_from",
     "model.tokenizer",
     "model.lora.adapter",
+    "model.encoder",
+    "model.projector_weights",
     "model.compressor.name",
     "model.text_encoder",
     "data.folder",
@@ -53,11 +55,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 def dump_config(config: Config) -> str:
-    tree = config.model_dump()
-    for key, changed in config.foreign_keys().items():
-        if not changed:
-            del tree[key.partition(".")[0]][key.partition(".")[2]]
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(config.own_settings(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from isotrain.keys import derive
+from isotrain.keys import derive, seeded
 
 _active: ContextVar["KeyedDropout | None"] = ContextVar("keyed_dropout", default=None)
 
@@ -99,6 +99,7 @@ class KeyedDropout(TorchFunctionMode):
         super().__init__()
         self.rows, self.axis, self.one_sample, self.step_key = rows, axis, one_sample, step_key
         self._block, self._calls = "", 0
+        self.suspended = False
 
     @staticmethod
     def current() -> "KeyedDropout | None":
@@ -134,6 +135,8 @@ class KeyedDropout(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.suspended:
+            return func(*args, **kwargs)
         if func is F.dropout:
             x, p = args[0], kwargs["p"]
             if not (p and kwargs["training"]):
@@ -171,3 +174,13 @@ class KeyedDropout(TorchFunctionMode):
         if is_causal:
             attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
         return spelled_out_attention(query, key, value, attn_mask, scale, dropout=lambda x: self._dropout(x, dropout_p))
+
+
+@contextmanager
+def drawing_from(key: int) -> Iterator[None]:
+    """For stock code that runs on one whole sample: all that it draws, in whichever way, follows from `key`."""
+    with seeded(key), ExitStack() as stack:
+        if (keyed := KeyedDropout.current()) is not None:
+            stack.callback(setattr, keyed, "suspended", keyed.suspended)
+            keyed.suspended = True
+        yield

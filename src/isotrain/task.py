@@ -13,6 +13,7 @@ from isotrain.config import Config, Split
 from isotrain.data.examples import Draw, Examples
 from isotrain.errors import UserError
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.parallel.world import World
 
 Sums = dict[str, Tensor]
 # Runs the module on a batch without gradients: (batch, its draws, the precision to compute in) -> sums.
@@ -36,6 +37,10 @@ class Task(ABC):
     max_samples: int | None = None
     #: The metric, lower being better, that chooses the best model.
     best_by = "val_loss"
+    #: How many training examples cost as much as one of validation. It spaces the evaluations, unless the config does.
+    evaluation_cost = 1
+    #: The ranks that run the module.
+    world = World()
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -22,7 +22,7 @@ _NOT_BY_VALUE = (
 )
 _FOLDERS = (
     *("model.name", "model.tokenizer", "model.lora.adapter", "model.start_from"),
-    *("model.compressor.name", "model.text_encoder"),
+    *("model.encoder", "model.projector_weights", "model.compressor.name", "model.text_encoder"),
 )
 
 

@@ -1,5 +1,6 @@
 """The commands and their arguments."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -40,7 +41,8 @@ def train(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None) 
     def command() -> None:
         isotrain.train(checked)
         if is_first_rank():
-            say(f'Try it: isotrain generate {shlex.quote(checked.output)} --prompt "..."')
+            given = "AUDIO..." if checked.task == "speech" else '--prompt "..."'
+            say(f"Try it: isotrain generate {shlex.quote(checked.output)} {given}")
 
     on_ranks(checked, nproc, command)
 
@@ -106,11 +108,15 @@ def evaluate(run: Run, overrides: Overrides = None, checkpoint: Which = None, we
 @app.command()
 def generate(
     run: Run,
-    overrides: Overrides = None,
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[AUDIO|KEY=VALUE]...", help="Files, and settings.")
+    ] = None,
     prompt: Annotated[list[str] | None, Option("--prompt", "-p", help="Repeatable. Default: standard input.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Default: the run's.")] = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="Text: the longest answer. Default: 256.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest answer. For text, 256.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="Text: 0, the default, takes the likeliest token.")] = None,
+    beams: Annotated[int | None, Option(min=1, help="Speech. Default: eval.beams.")] = None,
+    instruction: Annotated[str | None, Option(help="Speech. Default: data.instruction.")] = None,
     size: Annotated[str | None, Option(metavar="WxH", help="Video. Default: the commonest in training.")] = None,
     frames: Annotated[int | None, Option(min=1, help="Video. Default: the commonest in training.")] = None,
     fps: Annotated[float | None, Option(min=0.1, max=1000, help="Video. Default: data.fps.")] = None,
@@ -122,21 +128,25 @@ def generate(
     checkpoint: Which = None,
     weights: Weights = None,
 ) -> None:
-    """Let a run's model answer prompts, with text or video.
+    """Let a run's model answer prompts, with text or video, or transcribe audio files.
 
     Example: isotrain generate runs/shapes --prompt "a red circle moving up" --out red.gif
     """
     from isotrain.errors import UserError
 
-    if not prompt and sys.stdin.isatty():
-        raise UserError("give a prompt with --prompt, or on standard input")
+    files = [each for each in arguments or [] if "=" not in each or os.path.isfile(each)]  # noqa: PTH113 (the Path form raises on a long name)
+    overrides = [each for each in arguments or [] if each not in files]
+    if not (prompts := [*(prompt or []), *files]) and sys.stdin.isatty():
+        raise UserError("give audio files, or a prompt with --prompt or on standard input")
     from isotrain.commands.trained import Trained, generate
     from isotrain.tasks.builtin import Decoding
     from isotrain.terminal import printable
 
-    prompts = prompt or [sys.stdin.read().removesuffix("\n")]
-    trained = Trained(run, [*(overrides or []), *([] if seed is None else [f"seed={seed}"])], checkpoint, weights)
-    decoding = Decoding(max_new_tokens, temperature, size, frames, fps, steps, guidance, first_frame, redraw, out)
+    prompts = prompts or [sys.stdin.read().removesuffix("\n")]
+    trained = Trained(run, [*overrides, *([] if seed is None else [f"seed={seed}"])], checkpoint, weights)
+    decoding = Decoding(
+        max_new_tokens, temperature, beams, instruction, size, frames, fps, steps, guidance, first_frame, redraw, out
+    )
     for answer in generate(trained, prompts, decoding):
         print(printable(answer), flush=True)
 
@@ -169,7 +179,7 @@ def init(recipe: Annotated[str | None, Argument(metavar="[RECIPE]", help="The re
     """
     if recipe is None:
         for name, path in recipes.available().items():
-            print(f"{name:<12}{recipes.describe(path)}")
+            print(f"{name:<14}{recipes.describe(path)}")
         return
     copies = recipes.copy_out(recipe, Path())
     print(f"Wrote {', '.join(map(str, copies))}. Edit it, then: isotrain train {copies[0]}")

@@ -68,8 +68,9 @@ def _prepare(task: Task, config: Config, world: World, data: RunData, checkpoint
     if config.optimizer.warmup > data.steps:
         log.warning(f"optimizer.warmup ({config.optimizer.warmup}) outlasts the run's {data.steps} steps.")
     if config.eval.every is None and data.validation is not None:
-        # Ten times a run, but never on more examples than were trained on since the last time.
-        config.eval.every = max(math.ceil(data.steps / 10), math.ceil(len(data.validation) / config.train.batch_size))
+        # Ten times a run, but never at a higher cost than that of the training since the last time.
+        cost_in_steps = task.evaluation_cost * len(data.validation) / config.train.batch_size
+        config.eval.every = math.ceil(max(data.steps / 10, cost_in_steps))
     origin = None
     if (start_from := config.model.start_from) is not None and checkpoint is None:
         origin = world.on_main(lambda: locate(Path(start_from)))

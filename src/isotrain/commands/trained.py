@@ -1,12 +1,15 @@
 """`eval`, `generate` and `export`: what can be done with the model of a run, in one process."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from isotrain.checkpoints.format import MANIFEST, Checkpoint
 from isotrain.checkpoints.resume import locate
@@ -24,12 +27,14 @@ from isotrain.run.logs import logging_session
 from isotrain.tasks import builtin_task
 from isotrain.tasks.builtin import Decoding
 from isotrain.tasks.notes import read_notes
+from isotrain.terminal import log
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # What a trained model's commands can still honour. Any other override would be ignored, so it is refused.
 _OVERRIDABLE = (
     *("data.", "runtime.", "seed=", "train.precision="),
-    *("model.trust_remote_code=", "model.name=", "model.text_encoder="),
+    *("model.trust_remote_code=", "model.name=", "model.encoder=", "model.text_encoder="),
+    *("eval.beams=", "eval.max_new_tokens="),
 )
 # The run may come from another kind of machine, and its author doesn't get to decide that code runs here.
 _HERE = ["runtime.device=auto", "runtime.micro_batch_tokens=auto", "model.trust_remote_code=false"]
@@ -60,9 +65,7 @@ class Trained:
                     config, model = folder.read_config(overrides), folder.model
                 if not model.is_dir():
                     raise UserError(f"{folder.path}: the run has written no model yet; try --checkpoint last")
-                whole = not (config.model.lora and config.model.pretrained)
-                if whole and any(override.startswith("model.name=") for override in self.overrides):
-                    raise UserError("model.name: has no effect, since the run's model needs no base")
+                self._check_bases(model)
                 yield config, model
                 return
             checkpoint = locate(self.run, self.checkpoint or "best")
@@ -71,6 +74,13 @@ class Trained:
             with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
                 self._export(checkpoint, config.model_copy(deep=True), Path(scratch))
                 yield config, Path(scratch)
+
+    def _check_bases(self, model: Path) -> None:
+        """Only a frozen part, which the model knows by name, can be looked for elsewhere."""
+        own = {"model.name=": ["config.json", "base", "language_model/config.json"], "model.encoder=": ["encoder"]}
+        for prefix, places in own.items():
+            if any(each.startswith(prefix) for each in self.overrides) and any((model / p).exists() for p in places):
+                raise UserError(f"{prefix[:-1]}: has no effect, since the run's model needs no base")
 
     def _export(self, checkpoint: Checkpoint, config: Config, folder: Path) -> None:
         if self.weights == "ema" and not has_average(checkpoint):
@@ -92,20 +102,53 @@ def evaluate(trained: Trained) -> dict[str, float]:
             raise UserError("data.validation: the run has none; add data.validation=FILE")
         engine = Engine(task, config, World())
         engine.prove()
-        return engine.evaluate(examples)
+        metrics = engine.evaluate(examples)
+        if (records := task.records(engine.model, examples)) is not None:
+            run = RunFolder(trained.run)
+            path = (
+                run.attachments if run.summary.is_file() else Path()
+            ) / f"eval-{examples.digest[:8]}{records.suffix}"
+            try:
+                path.parent.mkdir(exist_ok=True)
+                records.write(path)
+                log.info(f"The result for each example is in {path}")
+            except OSError as error:
+                log.warning(f"can't write the result for each example to {path}: {error.strerror}")
+        return metrics
 
 
-def generate(trained: Trained, prompts: Sequence[str], decoding: Decoding) -> Iterator[str]:
-    with trained.opened() as (config, exported):
-        task = builtin_task(config, exported)
-        for name, value in vars(decoding).items():
+class Generator:
+    """A trained model, loaded once."""
+
+    def __init__(self, config: Config, exported: Path) -> None:
+        self._task = builtin_task(config, exported)
+        self._engine = Engine(self._task, config, World())
+        self._answered = 0
+
+    def __call__(self, given: str | os.PathLike[str], **options: Any) -> str:
+        """The answer to a prompt, an audio file's transcript, or the name of the video made for a prompt.
+
+        `options` are those of `isotrain generate`, such as `max_new_tokens`.
+        """
+        task, engine, number = self._task, self._engine, self._answered
+        for name, value in options.items():
             if value is not None and name not in task.decoding_options:
-                raise UserError(f"--{name.replace('_', '-')}: has no meaning for task {config.task}")
-        engine = Engine(task, config, World())
-        for number, prompt in enumerate(prompts):
-            with engine.inference(), seeded(derive(config.seed, "generate", number)):
-                answer = task.generate(engine.model, prompt, decoding, number)
-            yield answer
+                raise UserError(f"--{name.replace('_', '-')}: has no meaning for task {task.config.task}")
+        self._answered += 1
+        with engine.inference(), seeded(derive(task.config.seed, "generate", number)):
+            return task.generate(engine.model, os.fspath(given), Decoding(**options), number)
+
+
+def load_model(folder: Path, overrides: Sequence[str]) -> Generator:
+    if (folder / MANIFEST).exists():
+        raise UserError(f"{folder} is a checkpoint; export it first")
+    with Trained(folder, overrides).opened() as (config, exported):
+        return Generator(config, exported)
+
+
+def generate(trained: Trained, inputs: Sequence[str], decoding: Decoding) -> Iterator[str]:
+    with trained.opened() as (config, exported):
+        yield from map(partial(Generator(config, exported), **vars(decoding)), inputs)
 
 
 def export(trained: Trained, target: Path, merge: bool = False) -> None:
@@ -115,6 +158,8 @@ def export(trained: Trained, target: Path, merge: bool = False) -> None:
     with trained.opened() as (config, exported):
         if exported in target.parents:
             raise UserError(f"{target} is inside the model that it would copy")
+        if merge and (part := exported / "language_model" / _ADAPTER_CONFIG).is_file():
+            raise UserError(f"--merge: only for text runs; PEFT can merge the adapter in {part.parent.name}")
         if merge and not (exported / _ADAPTER_CONFIG).is_file():
             raise UserError("--merge: the run trained no adapter, so its model is whole already")
         try:

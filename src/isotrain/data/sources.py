@@ -107,7 +107,7 @@ def _hub_part(source: HubData, split: Split) -> Part:
     except Exception as error:  # the library has no common base class for a wrong name, subset, split or revision
         raise UserError(f"data.{split}.hub: can't load {source.hub!r}: {brief(error)}") from None
     name = f"{source.hub} ({chosen})"
-    digest = content_key(chosen, [file_digest(Path(file["filename"])) for file in dataset.cache_files])
+    digest = content_key(chosen, file_digests([Path(file["filename"]) for file in dataset.cache_files]))
 
     def rows(wanted: Collection[str]) -> Iterator[Row]:
         return arrow_rows(name, dataset.with_format("arrow").iter(1024), dataset.column_names, wanted)

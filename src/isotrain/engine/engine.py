@@ -38,6 +38,7 @@ class Engine:
 
     def __init__(self, task: Task, config: Config, world: World, randomise_zeros: bool = False) -> None:
         self.task, self.config, self.world = task, config, world
+        task.world = world
         self.device = hardware.settle(config, world)
         self.dtype = hardware.DTYPES[config.train.precision]
         self.mesh = Mesh(world, config.parallel, self.device)

@@ -1,6 +1,7 @@
 """Model classes of our own, as plain modules."""
 
 from isotrain.models.dit import DiT, DiTConfig
+from isotrain.models.projectors import ConvProjector, LinearProjector, QFormerProjector
 from isotrain.models.stdit3 import STDiT3, STDiT3Config
 
-__all__ = ["DiT", "DiTConfig", "STDiT3", "STDiT3Config"]
+__all__ = ["ConvProjector", "DiT", "DiTConfig", "LinearProjector", "QFormerProjector", "STDiT3", "STDiT3Config"]

@@ -10,7 +10,11 @@ from isotrain.errors import UserError
 from isotrain.tasks.builtin import BuiltinTask
 
 # Each task's class, and what its extra installs.
-_TASKS = {"text": ("TextTask", []), "video": ("VideoTask", ["av", "diffusers", "PIL"])}
+_TASKS = {
+    "text": ("TextTask", []),
+    "speech": ("SpeechTask", ["av", "jiwer"]),
+    "video": ("VideoTask", ["av", "diffusers", "PIL"]),
+}
 
 
 def builtin_task(config: Config, exported: Path | None = None) -> BuiltinTask:

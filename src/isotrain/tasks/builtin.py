@@ -11,7 +11,7 @@ from torch import nn
 
 from isotrain.config import Split
 from isotrain.data.examples import Examples
-from isotrain.task import Task
+from isotrain.task import Attachment, Task
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Decoding:
 
     max_new_tokens: int | None = None
     temperature: float | None = None
+    beams: int | None = None
+    instruction: str | None = None
     size: str | None = None
     frames: int | None = None
     fps: float | None = None
@@ -47,6 +49,10 @@ class BuiltinTask(Task):
     @abstractmethod
     def generate(self, model: nn.Module, prompt: str, decoding: Decoding, number: int) -> str:
         """The model's answer to the input of this number, or the name of the file that holds it."""
+
+    def records(self, model: nn.Module, examples: Examples) -> Attachment | None:
+        """What the evaluation that has just ended made of each example, if the task keeps that."""
+        return None
 
     def merge(self, folder: Path) -> None:
         """Write the exported adapter, merged into its base, as a whole model."""

@@ -18,7 +18,7 @@ class Notes(NamedTuple):
 
 
 def write_notes(folder: Path, config: Config, learnt: Mapping[str, Any]) -> None:
-    notes = {"task": config.task, **learnt, "config": config.model_dump(mode="json", exclude_defaults=True)}
+    notes = {"task": config.task, **learnt, "config": config.own_settings()}
     (folder / _NAME).write_text(json.dumps(notes, indent=2) + "\n", encoding="utf-8")
 
 

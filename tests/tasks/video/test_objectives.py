@@ -138,7 +138,7 @@ def test_the_iddpm_loss_and_its_gradient(t):
     if t:
         bound = kl_divergence(Normal(mean(clean), variance.sqrt()), Normal(mean(guess), deviation))
     else:
-        bound = -(cdf(clean + 1 / 255).where(clean < 1, 1) - cdf(clean - 1 / 255).where(clean > -1, 0)).log()
+        bound = -(cdf(clean + 1 / 255).where(clean <= 0.999, 1) - cdf(clean - 1 / 255).where(clean >= -0.999, 0)).log()
     expected = (output[:3] - noise).square() + bound / np.log(2)
     ours = output.detach().float().requires_grad_()
     actual = Iddpm().errors(ours, clean.float(), noise.float(), t)

@@ -19,17 +19,13 @@ from tests import reference
 from tests.footage import MODELS, configure_video, read_clip
 from tests.parallel.test_layouts import gradients_at, layout
 from tests.ranks import Ranks, on_ranks, wait_until
-from tests.running import assert_same_run, lines, losses, saved_weights, start, steps_done, train_until
+from tests.running import assert_same_run, lines, losses, saved_weights, start, steps_done, train_until, verify_each
 
 MASKS = "frame_masks: {random: 0.3, image_head: 0.3}, caption_drop: 0.3"
 OBJECTIVES = {
     "flow": f"model.diffusion={{timesteps: logit-normal, transform: true, transform_scale: 40, {MASKS}}}",
     "iddpm": f"model.diffusion={{objective: iddpm, {MASKS}}}",
 }
-
-
-def verify_each(configs):
-    return [isotrain.verify(config, steps=2) for config in configs]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """The module that is trained: a stock causal language model that returns its summed loss."""
 
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.dropout import KeyedDropout
@@ -12,6 +14,13 @@ from isotrain.task import Sums
 from isotrain.tasks.text.attention import PACKED, Packing, Unsupported, packed
 from isotrain.tasks.text.batch import TokenBatch, stretch_of
 from isotrain.tasks.text.head import LogitMap, chunked_score, score, summed_loss
+
+
+class Inserted(NamedTuple):
+    """Embeddings that take the place of some tokens' own."""
+
+    rows: Tensor  # [tokens]: for each, its row in `embeddings`, or -1
+    embeddings: Tensor
 
 
 class LanguageModel(nn.Module):
@@ -33,14 +42,26 @@ class LanguageModel(nn.Module):
             self.network.set_attn_implementation(PACKED if fast else self._stock_attention)
             self.fast = fast
 
-    def forward(self, batch: TokenBatch) -> Sums:
+    @contextmanager
+    def stock_path(self) -> Iterator[None]:
+        fast = self.fast
+        self.use_fast_path(False)
+        try:
+            yield
+        finally:
+            self.use_fast_path(fast)
+
+    def forward(self, batch: TokenBatch, inserted: Inserted | None = None) -> Sums:
         training = self.training and torch.is_grad_enabled()
         options = {"use_cache": False} | ({"output_router_logits": True} if self.router_loss and training else {})
         group = self.sequence_group if self.fast else None
         batch, own, chosen = stretch_of(batch, group) if group else (batch, slice(0, None), slice(None))
         predictors, labels = batch.predictors[chosen] - own.start, batch.labels[chosen]
         dropout = KeyedDropout.current()
-        with dropout.keyed_by(batch.rows[own], axis=-2) if dropout else nullcontext():
+        with (
+            dropout.keyed_by(batch.rows[own], axis=-2) if dropout else nullcontext(),
+            self._inserting(inserted, len(batch.ids), own) if inserted else nullcontext(),
+        ):
             if self.fast:
                 hidden, output = self._hidden_states(batch, own, options)
             else:
@@ -60,6 +81,15 @@ class LanguageModel(nn.Module):
             every[chosen] = losses
             sums["losses"] = group.sum(every) if group else every
         return sums
+
+    def _inserting(self, inserted: Inserted, tokens: int, own: slice) -> Any:
+        rows = F.pad(inserted.rows, (0, tokens - len(inserted.rows)), value=-1)[own]
+
+        def replace(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+            others = inserted.embeddings.index_select(0, rows.clamp(min=0)).to(embedded.dtype)
+            return torch.where(rows[:, None] >= 0, others, embedded)
+
+        return self.network.get_input_embeddings().register_forward_hook(replace)
 
     def _hidden_states(self, batch: TokenBatch, own: slice, options: dict[str, bool]) -> tuple[Tensor, Any]:
         """Runs the stock forward pass, takes what it hands to its output layer, and leaves that layer no work."""
@@ -87,10 +117,8 @@ class LanguageModel(nn.Module):
 
     def generate(self, ids: Tensor, max_new_tokens: int, temperature: float) -> list[int]:
         """The continuation of one prompt, through the stock `generate`."""
-        fast = self.fast
-        self.use_fast_path(False)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        try:
+        with self.stock_path():
             output = self.network.generate(
                 input_ids=ids[None],
                 attention_mask=torch.ones_like(ids)[None],
@@ -98,6 +126,4 @@ class LanguageModel(nn.Module):
                 use_cache=True,
                 **sampling,
             )
-        finally:
-            self.use_fast_path(fast)
         return output[0, len(ids) :].tolist()

@@ -1,6 +1,7 @@
 """Text examples as the model will see them."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -19,19 +20,22 @@ def preview(examples: TextExamples, tokenizer: Any, count: int) -> Iterator[Rend
     for index in range(min(count, len(examples))):
         size = f"{examples.lengths[index]} tokens, {examples.target_counts[index]} targets in ⟦ ⟧"
         yield Text(f"\nExample {index + 1}: {size}", style="bold")
-        yield _marked(examples.tokens(index), tokenizer)
+        yield marked(examples.tokens(index), tokenizer)
     lengths = examples.lengths
     totals = f"{lengths.sum(dtype=np.int64):,} tokens, {examples.target_counts.sum(dtype=np.int64):,} targets"
     yield Text(f"\nLengths of {len(examples):,} examples: {totals}, median {np.median(lengths):g}", style="bold")
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = -(-(longest - shortest + 1) // _BINS)
-    counts = np.bincount((lengths - shortest) // width)
-    for number, in_bin in enumerate(counts):
-        low, bar = shortest + number * width, "█" * int(np.ceil(_BAR_WIDTH * in_bin / counts.max()))
-        yield Text(f"{low:>7} to {min(low + width - 1, longest):<7} {in_bin:>9,} {bar}")
+    bins = zip(range(shortest, longest + 1, width), np.bincount((lengths - shortest) // width).tolist(), strict=True)
+    yield from bars({f"{low:>7} to {min(low + width - 1, longest):<7}": count for low, count in bins})
 
 
-def _marked(tokens: Tokens, tokenizer: Any) -> Text:
+def bars(counts: Mapping[str, int]) -> Iterator[Text]:
+    for label, count in counts.items():
+        yield Text(f"{label} {count:>9,} {'█' * math.ceil(_BAR_WIDTH * count / max(counts.values()))}")
+
+
+def marked(tokens: Tokens, tokenizer: Any) -> Text:
     text, shown, end = Text(), 0, 0
     for is_target, run in groupby(tokens.targets):
         end += len(list(run))

@@ -31,7 +31,7 @@ from isotrain.tasks.text.tokenizer import DEFAULT_CHAT_TEMPLATE, load_tokenizer
 from isotrain.terminal import log
 from isotrain.weights import make_fresh, units
 
-_DEFAULT_MAX_LENGTH, _DEFAULT_NEW_TOKENS = 1024, 256
+_DEFAULT_MAX_LENGTH, _DEFAULT_NEW_TOKENS, _SAMPLE_TOKENS = 1024, 256, 64
 
 
 class TextTask(BuiltinTask):
@@ -180,12 +180,12 @@ class TextTask(BuiltinTask):
 
     def samples(self, model: nn.Module, examples: Examples) -> list[dict[str, str]]:
         assert isinstance(examples, TextExamples)
-        decoding, shown = Decoding(self.config.eval.max_new_tokens), []
+        decoding, shown = Decoding(self.config.eval.max_new_tokens or _SAMPLE_TOKENS), []
         for index in range(min(self.config.eval.samples or 0, len(examples))):
             ids, _, answer = examples.tokens(index)
             prompt, reference = ids[: max(answer, 1)].tolist(), ids[max(answer, 1) :].tolist()
             output = self._continuation(model, prompt, decoding)
-            shown.append({"prompt": self._decode(prompt), "reference": self._decode(reference), "output": output})
+            shown.append({"prompt": self.decode(prompt), "reference": self.decode(reference), "output": output})
         return shown
 
     def generate(self, model: nn.Module, prompt: str, decoding: Decoding, number: int) -> str:
@@ -198,9 +198,9 @@ class TextTask(BuiltinTask):
         most = decoding.max_new_tokens or _DEFAULT_NEW_TOKENS
         room = min(most, self.limit - len(prompt)) if self.limit else most
         ids = model.generate(torch.tensor(prompt, device=self._network.device), room, decoding.temperature or 0)
-        return self._decode(ids[:-1] if ids[-1] in stop_tokens(self._network) else ids)
+        return self.decode(ids[:-1] if ids[-1] in stop_tokens(self._network) else ids)
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def preview(self, examples: Examples, split: Split, count: int) -> Iterator[RenderableType]:
@@ -221,7 +221,8 @@ class TextTask(BuiltinTask):
                 base = self._base()
                 exporting.write_model(base, base.state_dict(), folder / exporting.BASE)
         exporting.write_companions(self._network, self.tokenizer, folder)
-        write_notes(folder, self.config, self.notes())
+        if self.config.task == "text":  # and not a part of another task's model
+            write_notes(folder, self.config, self.notes())
 
     def merge(self, folder: Path) -> None:
         self.build().float()

@@ -1,0 +1,178 @@
+"""The stock audio encoders, run on one clip at a time and at its own length."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
+from transformers.utils import cached_file
+
+from isotrain.data.store import model_digest
+from isotrain.dropout import drawing_from
+from isotrain.errors import UserError, brief
+from isotrain.keys import derive, seeded
+from isotrain.terminal import log
+
+# SpecAugment's vector. Checkpoints that were tuned for recognition often lack it.
+_MASK_VECTOR = "masked_spec_embed"
+
+
+class Hearing(ABC):
+    """What an encoder makes of sound, known from its configs alone. A clip is filled up with silence to a whole number
+    of `stride` frames, so that the projector leaves none out."""
+
+    def __init__(self, name: str, architecture: Any, stride: int, pad: bool) -> None:
+        self.name, self.architecture, self.stride, self.pad = name, architecture, stride, pad
+        self.width: int = architecture.hidden_size
+        try:
+            self.extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+        except OSError:
+            log.warning(f"model.encoder: {name} has no preprocessor config; taking its family's usual one, at 16 kHz.")
+            self.extractor = self._usual_extractor()
+        self.rate: int = self.extractor.sampling_rate
+
+    def identity(self) -> list[object]:
+        return [model_digest(Path(cached_file(self.name, "config.json"))), self.stride, self.pad]
+
+    def load(self) -> Any:
+        """Weights keep the type that they are stored in."""
+        try:
+            with seeded(derive("audio encoder")):
+                network, report = self._class().from_pretrained(self.name, dtype="auto", output_loading_info=True)
+                if _MASK_VECTOR in report["missing_keys"]:
+                    nn.init.uniform_(network.masked_spec_embed)
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise UserError(f"model.encoder: can't load the weights of {self.name}: {brief(error)}") from None
+        if missing := set(report["missing_keys"]) - {_MASK_VECTOR}:
+            raise UserError(f"model.encoder: {self.name} lacks {min(missing)}")
+        return network
+
+    def _class(self) -> Any:
+        return AutoModel
+
+    @abstractmethod
+    def _usual_extractor(self) -> Any: ...
+
+    @abstractmethod
+    def frames(self, samples: int) -> int: ...
+
+    @abstractmethod
+    def inputs(self, wave: NDArray[np.float32]) -> list[Tensor]:
+        """For each window of the clip, the encoder's input."""
+
+    @abstractmethod
+    def _encode(self, network: Any, window: Tensor) -> Tensor: ...
+
+    def encode(self, network: Any, inputs: Sequence[Tensor]) -> Tensor:
+        """[frames, width]"""
+        return torch.cat([self._encode(network, window[None])[0] for window in inputs])
+
+
+class _Whisper(Hearing):
+    def __init__(self, name: str, architecture: Any, stride: int, pad: bool) -> None:
+        super().__init__(name, architecture, stride, pad)
+        if (bins := self.extractor.feature_size) != architecture.num_mel_bins:
+            raise UserError(f"model.encoder: {name} takes {architecture.num_mel_bins} mel bins, but extracts {bins}")
+        self._samples_per_frame, self._window = 2 * self.extractor.hop_length, architecture.max_source_positions
+
+    def _usual_extractor(self) -> Any:
+        return WhisperFeatureExtractor(feature_size=self.architecture.num_mel_bins)
+
+    def _class(self) -> Any:
+        from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+        return WhisperEncoder if self.architecture.architectures == ["WhisperEncoder"] else AutoModel
+
+    def load(self) -> Any:
+        network = super().load()
+        encoder = getattr(network, "encoder", network)
+        encoder.embed_positions.requires_grad_(False)  # a fixed table, which loading leaves trainable
+        return encoder
+
+    def frames(self, samples: int) -> int:
+        unit = self._window if self.pad else self.stride
+        return unit * math.ceil(samples / (unit * self._samples_per_frame))
+
+    def inputs(self, wave: NDArray[np.float32]) -> list[Tensor]:
+        wave = np.pad(wave, (0, self.frames(len(wave)) * self._samples_per_frame - len(wave)))
+        windows = np.split(wave, range(step := self._window * self._samples_per_frame, len(wave), step))
+        options = {"sampling_rate": self.rate, "padding": "longest", "truncation": False, "return_tensors": "pt"}
+        return [self.extractor(window, **options)["input_features"][0] for window in windows]
+
+    def _encode(self, network: Any, window: Tensor) -> Tensor:
+        """The stock layers in the stock order. The stock `forward` refuses any length but the whole window."""
+        states = F.gelu(network.conv2(F.gelu(network.conv1(window)))).mT
+        states = F.dropout(
+            states + network.embed_positions.weight[: states.shape[1]], network.dropout, network.training
+        )
+        for layer in network.layers:
+            if not (network.training and network.layerdrop and torch.rand([]) < network.layerdrop):
+                states = layer(states, None)
+        return network.layer_norm(states)
+
+
+class _Waveform(Hearing):
+    """wav2vec2, HuBERT and WavLM."""
+
+    def __init__(self, name: str, architecture: Any, stride: int, pad: bool) -> None:
+        super().__init__(name, architecture, stride, pad)
+        if pad:
+            raise UserError(f"model.pad_audio: {architecture.model_type} has no window to pad to; only Whisper has")
+        if getattr(architecture, "add_adapter", False):
+            raise UserError(f"model.encoder: {name} has add_adapter, whose frame rate changes with LayerDrop")
+        self._reach, self._hop = 1, 1
+        for kernel, step in zip(architecture.conv_kernel, architecture.conv_stride, strict=True):
+            self._reach, self._hop = self._reach + (kernel - 1) * self._hop, self._hop * step
+
+    def _usual_extractor(self) -> Any:
+        return Wav2Vec2FeatureExtractor(do_normalize=self.architecture.feat_extract_norm == "layer")
+
+    def frames(self, samples: int) -> int:
+        return self.stride * max(1, math.ceil((1 + (samples - self._reach) / self._hop) / self.stride))
+
+    def inputs(self, wave: NDArray[np.float32]) -> list[Tensor]:
+        values = self.extractor(wave, sampling_rate=self.rate, return_tensors="pt")["input_values"][0]
+        return [F.pad(values, (0, self._reach + (self.frames(len(wave)) - 1) * self._hop - len(wave)))]
+
+    def _encode(self, network: Any, window: Tensor) -> Tensor:
+        frames, unmasked = self.frames(window.shape[1]), None
+        if frames < self.architecture.mask_time_length and hasattr(network, _MASK_VECTOR):  # SpecAugment would raise
+            unmasked = window.new_zeros(1, frames, dtype=torch.bool)
+        return network(window, mask_time_indices=unmasked).last_hidden_state
+
+
+_FAMILIES: dict[str, type[Hearing]] = {"whisper": _Whisper} | dict.fromkeys(["wavlm", "hubert", "wav2vec2"], _Waveform)
+
+
+def open_encoder(name: str, stride: int, pad: bool) -> Hearing:
+    try:
+        architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub's errors, JSON's, and each config class's own
+        raise UserError(f"model.encoder: can't load {name}: {brief(error)}") from None
+    if architecture.model_type not in _FAMILIES:
+        raise UserError(f"model.encoder: {name} is {architecture.model_type}; expected one of {', '.join(_FAMILIES)}")
+    return _FAMILIES[architecture.model_type](name, architecture, stride, pad)
+
+
+class TrainedEncoder(nn.Module):
+    """One block, whatever the count of clips and whichever layers they drop, so that all ranks gather alike."""
+
+    def __init__(self, hearing: Hearing) -> None:
+        super().__init__()
+        self.hearing, self.network = hearing, hearing.load()
+
+    @torch.compiler.disable
+    def forward(self, clips: Sequence[Sequence[Tensor]], keys: Sequence[int]) -> list[Tensor]:
+        encoded = []
+        for inputs, key in zip(clips, keys, strict=True):
+            with drawing_from(derive(key, "encoder")):  # dropout, LayerDrop, and SpecAugment's NumPy
+                encoded.append(self.hearing.encode(self.network, inputs))
+        return encoded

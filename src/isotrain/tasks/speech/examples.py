@@ -1,0 +1,125 @@
+"""The speech task's examples: audio positions, then the instruction and the transcript as tokens."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isotrain.config import Config, Split
+from isotrain.data.cache import content_key
+from isotrain.data.examples import Draw, Examples, RowCounts
+from isotrain.data.store import Features
+from isotrain.data.tables import Row
+from isotrain.errors import UserError
+from isotrain.tasks.speech.encoders import Hearing
+from isotrain.tasks.speech.frozen import FrozenEncoder
+from isotrain.tasks.speech.module import SpeechBatch, Utterance
+from isotrain.tasks.speech.recordings import Recording
+from isotrain.tasks.text.batch import Tokens, pack
+from isotrain.tasks.text.encode import Encoder
+
+_QUERIES = 64
+
+
+@dataclass
+class Listener:
+    """How a clip and an instruction become the start of a sample."""
+
+    config: Config
+    hearing: Hearing
+    #: None if the encoder trains.
+    frozen: FrozenEncoder | None
+    words: Encoder
+    #: The language model's count of positions.
+    limit: int | None
+    #: Of the densest transcript in the training data, each clip counting a second longer than it is.
+    tokens_per_second: float = 0.0
+
+    def prompt(self, instruction: str | None) -> str:
+        return f"USER: {instruction or self.config.data.instruction}\n ASSISTANT:"
+
+    def positions(self, samples: int) -> int:
+        is_qformer = self.config.model.projector == "qformer"
+        return _QUERIES if is_qformer else self.hearing.frames(samples) // self.hearing.stride
+
+    def audio(self, wave: NDArray[np.float32]) -> list[Tensor]:
+        return self.hearing.inputs(wave) if self.frozen is None else [self.frozen.encode(wave)]
+
+    def utterance(self, key: int, audio: list[Tensor], samples: int, prompt: list[int]) -> Utterance:
+        positions, seconds = self.positions(samples), samples / self.hearing.rate
+        budget = self.config.eval.max_new_tokens or math.ceil(2 * self.tokens_per_second * (seconds + 1))
+        room = budget if self.limit is None else self.limit - positions - len(prompt)
+        return Utterance(key, audio, positions, torch.tensor(prompt), min(budget, room))
+
+
+class SpeechExamples(Examples):
+    def __init__(self, recordings: list[Recording], counts: RowCounts, listener: Listener, split: Split) -> None:
+        self._listener, self._rows, self._split = listener, counts, split
+        self.recordings: list[Recording] = []
+        self.texts: list[Tokens] = []
+        self._features: Features | None = None
+        settings = listener.config.data
+        rows = (
+            Row(each.media.place, {"prompt": listener.prompt(each.instruction), "completion": each.transcript}, [])
+            for each in recordings
+        )
+        for recording, text in zip(recordings, listener.words.encode("completion", rows, RowCounts()), strict=True):
+            if (length := listener.positions(recording.samples) + len(text.ids)) <= (settings.max_length or length):
+                self.recordings.append(recording)
+                self.texts.append(text)
+            elif settings.overlong == "error":
+                raise UserError(f"{recording.media}: {length} positions, but data.max_length is {settings.max_length}")
+            else:
+                counts.dropped["longer than data.max_length"] += 1
+        if not self.recordings:
+            raise UserError(f"data.{split}: no example is left: {counts}; data.max_length is {settings.max_length}")
+        instructions = {each.instruction for each in self.recordings}
+        self._prompts = {each: listener.words.prompt_ids("completion", listener.prompt(each)) for each in instructions}
+
+    def encode(self) -> None:
+        if self._listener.frozen is not None:
+            self._features = self._listener.frozen.prepare(self.recordings, f"data.{self._split}")
+
+    def __len__(self) -> int:
+        return len(self.recordings)
+
+    @property
+    def rows(self) -> RowCounts:
+        return self._rows
+
+    @cached_property
+    def digest(self) -> str:
+        """A frozen encoder is no part of the module, so it is here that a resumed run notices another."""
+        encoder = self._listener.frozen and self._listener.hearing.identity()
+        texts = [content_key(text.ids.tolist(), text.answer) for text in self.texts]
+        return content_key(encoder, [each.digest for each in self.recordings], texts)
+
+    def positions(self, index: int) -> int:
+        return self._listener.positions(self.recordings[index].samples)
+
+    def size(self, draw: Draw) -> int:
+        return self.positions(draw.index) + len(self.texts[draw.index].ids)
+
+    def weight(self, draw: Draw) -> float:
+        return float(self.texts[draw.index].targets.sum())
+
+    def utterance(self, draw: Draw) -> Utterance:
+        recording, features = self.recordings[draw.index], self._features
+        audio = self._listener.audio(recording.wave()) if features is None else [features.tensor(draw.index)]
+        utterance = self._listener.utterance(draw.key, audio, recording.samples, self._prompts[recording.instruction])
+        return utterance._replace(number=draw.index, reference=recording.transcript)
+
+    def batch(self, draws: Sequence[Draw]) -> SpeechBatch:
+        samples, is_audio = [], []
+        for draw in draws:
+            (ids, targets, answer), positions = self.texts[draw.index], self.positions(draw.index)
+            samples.append(Tokens(np.pad(ids, (positions, 0)), np.pad(targets, (positions, 0)), positions + answer))
+            is_audio.append(torch.arange(positions + len(ids)) < positions)
+        marks = torch.cat(is_audio)
+        tokens = pack(samples, [draw.key for draw in draws])
+        return SpeechBatch(tokens, list(map(self.utterance, draws)), (marks.cumsum(0) - 1).where(marks, -1))

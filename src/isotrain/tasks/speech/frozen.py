@@ -1,0 +1,55 @@
+"""A wholly frozen encoder. It is no part of the trained module, and gives the same frames cached or on the fly."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isotrain.config import Config
+from isotrain.data.store import Features, settle_caching
+from isotrain.dropout import KeyedDropout, sample_rows
+from isotrain.parallel.world import own_device
+from isotrain.tasks.speech.encoders import Hearing
+from isotrain.tasks.speech.recordings import Recording
+
+_ENCODING = "audio frames 1"  # raise it when the same sound should give other frames
+
+
+class FrozenEncoder:
+    def __init__(self, hearing: Hearing, config: Config) -> None:
+        self._hearing, self._config, self._device = hearing, config, own_device(config)
+        self._network: Any = None
+        self._kept, self._lock = False, threading.RLock()
+
+    def prepare(self, recordings: Sequence[Recording], key: str) -> Features | None:
+        """The frames of all, from the cache; or None, and the encoder stays loaded."""
+        hearing = self._hearing
+        features = Features([_ENCODING, hearing.identity()], [recording.digest for recording in recordings])
+        needed = 4 * hearing.width * sum(hearing.frames(recordings[item].samples) for item in features.missing())
+        if not settle_caching(self._config, needed, key):
+            self._kept = True
+            self._load()  # now, not in the thread that loads batches: it seeds the global generators
+            return None
+        features.encode(lambda item: self.encode(recordings[item].wave()), "Encoding, clip")
+        if not self._kept:
+            self._network = None
+            torch.cuda.empty_cache()
+        return features
+
+    def _load(self) -> Any:
+        with self._lock:
+            if self._network is None:
+                self._network = self._hearing.load().to(self._device, torch.float32).eval()
+            return self._network
+
+    def encode(self, wave: NDArray[np.float32]) -> Tensor:
+        # wav2vec2 draws for LayerDrop even when it drops nothing. Keyed, that leaves the global generator alone.
+        keyed = KeyedDropout(sample_rows([0]), axis=0, one_sample=True)
+        with self._lock, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            network, inputs = self._load(), [window.to(self._device) for window in self._hearing.inputs(wave)]
+            with keyed.within(""):
+                return self._hearing.encode(network, inputs).cpu()

@@ -1,0 +1,27 @@
+"""Speech examples as the model will see them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from rich.console import RenderableType
+from rich.text import Text
+
+from isotrain.tasks.speech.examples import SpeechExamples
+from isotrain.tasks.text.preview import bars, marked
+from isotrain.terminal import printable
+
+_BINS = 10
+
+
+def preview(examples: SpeechExamples, tokenizer: Any, count: int) -> Iterator[RenderableType]:
+    for index, recording in enumerate(examples.recordings[:count]):
+        about = f"{printable(str(recording.media.path))}, {recording.seconds:.2f} s, targets in ⟦ ⟧"
+        yield Text(f"\nExample {index + 1}: {about}", style="bold")
+        audio = Text.assemble((f"⟨{examples.positions(index)} audio positions⟩", "cyan"))
+        yield audio + marked(examples.texts[index], tokenizer)
+    seconds = np.array([recording.seconds for recording in examples.recordings])
+    totals = f"{seconds.sum() / 3600:,.2f} hours in all, median {np.median(seconds):.2f} s"
+    yield Text(f"\nDurations of {len(examples):,} clips: {totals}", style="bold")
+    counts, edges = np.histogram(seconds, _BINS)
+    yield from bars({f"{edges[n]:>7.2f} to {edges[n + 1]:<7.2f}": int(in_bin) for n, in_bin in enumerate(counts)})

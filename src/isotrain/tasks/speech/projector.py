@@ -1,0 +1,54 @@
+"""Makes the projector, fresh or from a file."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from isotrain.config import Model
+from isotrain.errors import UserError, brief
+from isotrain.keys import derive, seeded
+from isotrain.models.projectors import ConvProjector, LinearProjector, Projector, QFormerProjector
+from isotrain.terminal import log
+
+FILE = "projector.safetensors"
+_SLAM_PREFIX = "encoder_projector."
+
+
+def make_projector(settings: Model, inputs: int, outputs: int, seed: int) -> Projector:
+    projector: Projector
+    with seeded(derive(seed, "weights", "projector")):
+        if settings.projector == "qformer":
+            projector = QFormerProjector(inputs, outputs)
+        else:
+            kind = LinearProjector if settings.projector == "linear" else ConvProjector
+            projector = kind(inputs, outputs, settings.projector_stride)
+    if settings.projector_weights is not None:
+        own, stored = projector.state_dict(), _read(Path(settings.projector_weights))
+        for name in sorted(own.keys() | stored.keys()):
+            wanted, found = (list(each[name].shape) if name in each else "absent" for each in (own, stored))
+            if wanted != found:
+                raise UserError(
+                    f"model.projector_weights: {name} is {found} in the file and {wanted} in this {settings.projector} "
+                    "projector; check model.projector, model.projector_stride, model.encoder and model.name"
+                )
+        projector.load_state_dict(stored)
+    return projector
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    """Our own file, or SLAM-LLM's flat dictionary of all that it trained."""
+    path = path / FILE if path.is_dir() else path
+    try:
+        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.UnpicklingError, SafetensorError) as error:
+        raise UserError(f"model.projector_weights: can't load tensors from {path}: {brief(error)}") from None
+    if not isinstance(stored, dict) or not all(isinstance(value, Tensor) for value in stored.values()):
+        raise UserError(f"model.projector_weights: {path} is not a flat dictionary of tensors")
+    ours = {name.partition(_SLAM_PREFIX)[2]: value for name, value in stored.items() if _SLAM_PREFIX in str(name)}
+    if ours and (others := [name for name in stored if _SLAM_PREFIX not in str(name)]):
+        log.warning(f"model.projector_weights: {len(others)} tensors are not the projector's, such as {others[0]}")
+    return ours or stored

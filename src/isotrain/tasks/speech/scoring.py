@@ -1,0 +1,32 @@
+"""Word and character error rates, as counts that add up over any split of a set."""
+
+import unicodedata
+from collections.abc import Mapping
+
+import jiwer
+
+_APOSTROPHES = "'\u2019"
+
+
+def normalise(text: str) -> str:
+    """NFKC and lower case, without apostrophes, and with any other punctuation and run of spaces as one space."""
+    letters = (each for each in unicodedata.normalize("NFKC", text).lower() if each not in _APOSTROPHES)
+    return " ".join("".join(" " if unicodedata.category(each)[0] == "P" else each for each in letters).split())
+
+
+def error_counts(reference: str, hypothesis: str) -> dict[str, int]:
+    reference, hypothesis, counts = normalise(reference), normalise(hypothesis), {}
+    for unit, edits in [
+        ("word", jiwer.process_words(reference, hypothesis)),
+        ("character", jiwer.process_characters(reference, hypothesis)),
+    ]:
+        counts[f"{unit}s"] = edits.hits + edits.substitutions + edits.deletions
+        counts[f"{unit}_errors"] = edits.substitutions + edits.deletions + edits.insertions
+    return counts
+
+
+def error_rates(sums: Mapping[str, float]) -> dict[str, float]:
+    return {
+        "val_wer": sums["word_errors"] / max(sums["words"], 1),
+        "val_cer": sums["character_errors"] / max(sums["characters"], 1),
+    }
