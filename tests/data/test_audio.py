@@ -28,7 +28,8 @@ def test_every_shared_format_decodes_to_its_expected_values(shared_data):
         ), row
         assert len(wave) == resampled_length(facts["samples"], facts["rate"], 16000)
         # The right channel is half the left, so their mean is three quarters.
-        assert wave.std() / original.std() == pytest.approx(1 if row["channels"] == "1" else 0.75, abs=0.03), row
+        level = (1 if row["channels"] == "1" else 0.75) * (0.95 if row["codec"] == "mp3" else 1)  # as LAME encodes
+        assert wave.std() / original.std() == pytest.approx(level, abs=0.03), row
         assert likeness(wave, original) > 0.98, row
 
 

@@ -81,9 +81,7 @@ QUICK = {("whisper", "cached"), ("hubert", "on the fly"), ("wavlm", "unfrozen")}
 def assert_as_plain(config, tunes_language=False):
     engine, work = start(config)
     projector = engine.model.projector
-    for dropout in projector.modules():
-        if isinstance(dropout, torch.nn.Dropout):
-            dropout.p = 0.0
+    projector.eval()  # the Q-Former has dropout
     plain = Plain(config, copy.deepcopy(projector))
     loss, expected = engine.backward(work, 1.0), plain.mean_loss()
     expected.backward()
@@ -91,7 +89,7 @@ def assert_as_plain(config, tunes_language=False):
     parts = {"projector": plain.projector} | ({"language.network": plain.language} if tunes_language else {})
     parts |= {"encoder.network": plain.encoder} if "encoder" in config.model.unfreeze else {}
     exact = {f"{part}.{name}": x for part, module in parts.items() for name, x in reference.gradients(module).items()}
-    exact = {name: x for name, x in exact.items() if x is not None and "embed_positions" not in name}
+    exact = {name: x for name, x in exact.items() if x is not None and name != "encoder.network.embed_positions.weight"}
     actual = {name: x for name, x in reference.gradients(engine.model).items() if x is not None}
     reference.assert_same_gradients(actual, exact)
     return engine

@@ -79,18 +79,18 @@ def test_positions_line_up_at_every_length_and_a_long_clip_is_whole(family, bins
 
 def test_a_frozen_encoder_runs_once_by_content_without_dropout_or_on_the_fly_alike(job, own, tmp_path, monkeypatch):
     calls, real = [], FrozenEncoder.encode
-    monkeypatch.setattr(FrozenEncoder, "encode", lambda self, wave: calls.append(1) or real(self, wave))
+    monkeypatch.setattr(FrozenEncoder, "encode", lambda self, wave: calls.append(self) or real(self, wave))
     settings = f"model.encoder={save_encoder('wavlm', tmp_path / 'encoder', 1, **NOISY)}", "train.steps=4"
     isotrain.train(job(*settings, name="cached"))
     examples_of(job(*settings, f"data.train={own}", "data.instruction=other", "seed=4"))
     assert len(calls) == 7
     assert "unkeyed" not in isotrain.train(job(*settings, "runtime.cache_features=false", name="live"))
     assert len(calls) >= 7 + 14 and losses(tmp_path / "cached/run") == losses(tmp_path / "live/run")
-    calls.clear()
     save_encoder("wavlm", tmp_path / "encoder", 2, **NOISY)
     with pytest.raises(UserError, match=r"holds another run: data\.train was"):
         isotrain.train(job(*settings, name="cached"))
-    assert len(calls) == 7
+    other = examples_of(job(*settings))._listener.frozen
+    assert calls.count(other) == 7
 
 
 def test_preview(job, call, monkeypatch):

@@ -73,7 +73,8 @@ def test_wer_and_transcripts_are_equal_on_one_two_and_four_processes(job, manife
     assert metrics[0]["val_wer"] == sum(x["word_errors"] for x in transcripts[0]) / sum(
         x["words"] for x in transcripts[0]
     )
-    assert found[2] == found[4] == ([pytest.approx(each, abs=1e-5) for each in metrics], transcripts)
+    for size in (2, 4):
+        assert found[size] == ([pytest.approx(each, abs=1e-5) for each in metrics], transcripts)
 
 
 @pytest.mark.parametrize("tuned", [["model.unfreeze=[encoder, language_model]"], ["model.lora.rank=16"]])

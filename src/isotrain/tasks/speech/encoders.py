@@ -53,6 +53,8 @@ class Hearing(ABC):
             raise UserError(f"model.encoder: can't load the weights of {self.name}: {brief(error)}") from None
         if missing := set(report["missing_keys"]) - {_MASK_VECTOR}:
             raise UserError(f"model.encoder: {self.name} lacks {min(missing)}")
+        # WavLM's SpecAugment reads this setting, which its config lacks.
+        network.config.mask_feature_min_masks = getattr(network.config, "mask_feature_min_masks", 0)
         return network
 
     def _class(self) -> Any:
