@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,9 @@ class Result:
 
     steps: list[dict]
     peak_bytes: int
+    read_bytes: int = 0
+    #: What isotrain said that it chose.
+    choice: str = ""
 
     def rate(self, quantity: str = "tokens") -> float:
         return sum(step[quantity] for step in self.steps[1:]) / sum(step["seconds"] for step in self.steps[1:])
@@ -38,21 +42,33 @@ class Result:
         return max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
 
 
-def measure(command: Callable[[Path], list[str]], environment: Mapping[str, str] | None = None) -> Result:
-    """`command` gets a folder, where it leaves `metrics.jsonl`. The peak is that of its largest process."""
+def measure(
+    command: Callable[[Path], list[str]],
+    environment: Mapping[str, str] | None = None,
+    meanwhile: Callable[[int], None] | None = None,
+) -> Result:
+    """`command` gets a folder, where it leaves `metrics.jsonl`. The peak is that of its largest process.
+
+    `meanwhile` is called with the process's id, again and again, until that ends.
+    """
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
             command(Path(scratch)), env={**os.environ, **(environment or {})}, stdout=output, stderr=output
         )
+        while meanwhile and not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            meanwhile(process.pid)
         _, status, usage = os.wait4(process.pid, 0)
+        output.seek(0)
         if status:
-            output.seek(0)
             raise RuntimeError(output.read()[-2000:])
         lines = map(json.loads, (Path(scratch) / "metrics.jsonl").read_text().splitlines())
-        return Result([line for line in lines if "loss" in line], usage.ru_maxrss * 1024)
+        choice = "".join(re.findall(r"(micro-batches of .*), (?:not )?compiled", output.read()))
+        return Result(
+            [line for line in lines if "loss" in line], usage.ru_maxrss * 1024, usage.ru_inblock * 512, choice
+        )
 
 
-def run_isotrain(data: Path, steps: int, *arguments: str) -> Result:
+def run_isotrain(data: Path, steps: int, *arguments: str, meanwhile: Callable[[int], None] | None = None) -> Result:
     config = {
         "model": {"name": MODEL},
         "data": {"train": str(data.absolute()), "shuffle": False},
@@ -65,7 +81,7 @@ def run_isotrain(data: Path, steps: int, *arguments: str) -> Result:
         (folder / "work.yaml").write_text(json.dumps(config))
         return [sys.executable, "-m", "isotrain", "train", str(folder / "work.yaml"), f"output={folder}", *arguments]
 
-    return measure(command)
+    return measure(command, meanwhile=meanwhile)
 
 
 def run_peer(python: list[str], data: Path, steps: int, settings: str, environment: dict | None = None) -> Result:

@@ -34,7 +34,7 @@ def configure(folder, model, *overrides, rows=None, validation=None):
 def start(config, world=None):
     """An engine that is ready for step 1, and that step's work."""
     task = builtin_task(config)
-    examples = task.examples("train")
+    (examples := task.examples("train")).prepare()
     draws = Order(len(examples), config.train.batch_size, config.seed, config.data.shuffle).draws(1)
     engine = Engine(task, config, world or World())
     engine.prove()

@@ -1,5 +1,6 @@
 """The typed sections of a config. `task`, `seed`, `model`, `data`, `train` and `optimizer` fix the result."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -228,8 +229,29 @@ class Parallel(Section):
     timeout: Annotated[float, Field(gt=0)] = 1800.0
 
 
+def bytes_of(size: int | str | None) -> int | None:
+    """From a count of bytes, or a size such as 3GiB or 500 MB."""
+    if size is None or isinstance(size, int):
+        return size
+    if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([KMGT])(I?)B", size.strip().upper())):
+        return 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2])))
+
+
 class Memory(Section):
+    cap: int | Name | None = None
+    offload: Auto | Literal["none", "cpu", "disk"] = "auto"
+    offload_parts: Auto | Natural = "auto"
+    folder: Name | None = None
     recompute: Auto | bool | Natural = "auto"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (cap := bytes_of(self.cap)) is not None and cap < 2**20:
+            raise ValueError(f"memory.cap: expected a size with its unit, such as 3GiB or 500MB, got {self.cap!r}")
+        if self.offload == "none" and self.offload_parts not in ("auto", 0):
+            raise ValueError("memory.offload_parts needs memory.offload cpu or disk")
+        return self
 
 
 class Runtime(Section):

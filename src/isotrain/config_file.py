@@ -32,6 +32,7 @@ _PATHS = [
     "data.train",
     "data.validation",
     "data.chat_template",
+    "memory.folder",
 ]
 # Overriding one of a pair replaces the other, so that `train.steps=10` works on a config that counts epochs.
 _ALTERNATIVES = [{"train.steps", "train.epochs"}, {"model.name", "model.type"}]

@@ -36,7 +36,7 @@ class Loop:
             self.saver.poll()
             stopping, overdue = self.engine.world.most(stop.asked, self.saver.overdue())
             if stopping or overdue or step in (steps, self.record.best_step) or _due(step, config.checkpoint.every):
-                self.saver.save()
+                self.saver.save(last=bool(stopping) or step == steps)
             if stopping and step < steps:
                 return
         if self.record.best_step is None:
@@ -67,9 +67,7 @@ class Loop:
     def export(self, step: int) -> None:
         engine, folder = self.engine, self.record.folder
         weights = engine.whole_weights(scratch=folder.path)
-        engine.world.on_main(
-            lambda: folder.replace_model(step, lambda to: engine.task.export(engine.model, weights, to))
-        )
+        engine.world.on_main(lambda: folder.replace_model(step, lambda to: engine.export(weights, to)))
         self.record.summary["model_step"] = step
 
 

@@ -1,11 +1,13 @@
 """What the loop needs of a task."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import init_empty_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -41,6 +43,8 @@ class Task(ABC):
     evaluation_cost = 1
     #: The ranks that run the module.
     world = World()
+    #: How much of the model `build` really allocates, and doesn't leave on the meta device or in a mapped file.
+    built_bytes = 0
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -56,6 +60,21 @@ class Task(ABC):
         The sum under "loss" is divided by the weight of the whole step and minimised; the others reach `metrics`.
         Parameters may be on the meta device; `initialize` then gives them their values.
         """
+
+    def skeleton(self) -> nn.Module:
+        """The module of `build` with its parameters on the meta device, for the forecast of memory, which takes it
+        apart. Called on a shallow copy of the task."""
+        try:
+            with init_empty_weights(include_buffers=False):
+                module = self.build()
+        except RuntimeError:  # it reads the weights that it makes
+            module = self.build()
+        self.built_bytes = sum(p.nbytes for p in module.parameters())
+        return copy.deepcopy(module, {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in module.parameters()})
+
+    def fall_back(self, model: nn.Module) -> bool:
+        """The skeleton has failed on a fast path. Take the plain one, and say if that has changed anything."""
+        return False
 
     def initialize(self, module: nn.Module) -> None:
         """Fill the parameters that `build` left on the meta device. Called children first, seeded by module name."""
@@ -98,7 +117,8 @@ class Task(ABC):
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
         """Write the model in the form that its own ecosystem loads. `weights` are whole, on the CPU, in fp32."""
-        save_file({name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors")
+        first = {id(tensor): name for name, tensor in weights.items()}  # safetensors refuses shared memory
+        save_file({n: x if first[id(x)] == n else x.clone() for n, x in weights.items()}, folder / "model.safetensors")
 
 
 def _members_of_outermost_lists(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -31,7 +31,7 @@ def units(model: nn.Module, blocks: Mapping[str, nn.Module]) -> Iterator[Unit]:
             yield unit
 
 
-def _parameters(unit: Unit) -> dict[nn.Parameter, str]:
+def unit_parameters(unit: Unit) -> dict[nn.Parameter, str]:
     found: dict[nn.Parameter, str] = {}
     for module_name, module in unit.items():
         for name, parameter in module.named_parameters(module_name, recurse=False):
@@ -41,7 +41,7 @@ def _parameters(unit: Unit) -> dict[nn.Parameter, str]:
 
 def make_fresh(unit: Unit, initialize: Callable[[nn.Module], None], seed: int) -> None:
     """Give values to the parameters on the meta device. Each module's draws follow from the seed and its name."""
-    fresh = {parameter: name for parameter, name in _parameters(unit).items() if parameter.is_meta}
+    fresh = {parameter: name for parameter, name in unit_parameters(unit).items() if parameter.is_meta}
     for parameter in fresh:
         empty = torch.full_like(parameter, torch.nan, device="cpu")
         torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))  # tied ones stay one
@@ -50,13 +50,13 @@ def make_fresh(unit: Unit, initialize: Callable[[nn.Module], None], seed: int) -
             with seeded(derive(seed, "weights", name)), torch.no_grad():
                 initialize(module)
     for parameter, name in fresh.items():
-        if parameter.isnan().any():
+        if parameter.numel() and parameter.detach().max().isnan():
             raise UserError(f"model: nothing initialises the parameter {name}, so it can't start from fresh weights")
 
 
 def randomise_zeros(unit: Unit, seed: int) -> None:
     """For comparisons: a zero weight hides any error in what comes before it."""
-    for parameter, name in _parameters(unit).items():
+    for parameter, name in unit_parameters(unit).items():
         if parameter.is_floating_point() and not parameter.any():
             with seeded(derive(seed, "zeros", name)):
                 parameter.data = 0.02 * torch.randn(parameter.shape)
@@ -71,7 +71,7 @@ def own_rows(tensor: Tensor, shard: int, shards: int) -> slice:
 def frozen_checksums(unit: Unit, shard: int, shards: int) -> dict[str, int]:
     """For each frozen parameter, this shard's term of a sum modulo 2**64 that doesn't depend on the sharding."""
     sums = {}
-    for parameter, name in _parameters(unit).items():
+    for parameter, name in unit_parameters(unit).items():
         if parameter.requires_grad or not parameter.numel():
             continue
         matrix = parameter.data.reshape(len(torch.atleast_1d(parameter)), -1)
@@ -83,16 +83,30 @@ def frozen_checksums(unit: Unit, shard: int, shards: int) -> dict[str, int]:
     return sums
 
 
-def place(unit: Unit, device: torch.device, compute: torch.dtype, shard: int, shards: int) -> None:
+def stored_type(parameter: Tensor, compute: torch.dtype) -> torch.dtype:
     """Trained weights become fp32 masters. Frozen matrices take the compute type; frozen vectors are too small to
-    matter, and normalisation layers want them in fp32. Only the rows that this rank will keep are read."""
-    for parameter in _parameters(unit):
-        dtype = torch.float32 if parameter.requires_grad or parameter.ndim < 2 else compute
-        source = parameter.data
-        target = torch.empty(source.shape, dtype=dtype if source.is_floating_point() else source.dtype, device=device)
-        rows = own_rows(source, shard, shards) if source.ndim else ...
+    matter, and normalisation layers want them in fp32."""
+    if not parameter.is_floating_point():
+        return parameter.dtype
+    return torch.float32 if parameter.requires_grad or parameter.ndim < 2 else compute
+
+
+def place(
+    unit: Unit,
+    device: torch.device,
+    compute: torch.dtype,
+    part: tuple[int, int],
+    allocate: Callable[[torch.Size, torch.dtype], Tensor] | None,
+    copied: Callable[[Tensor], None],
+) -> None:
+    """Only the rows of this rank's `part` (shard, shards) are read. `copied` gets each source afterwards."""
+    for parameter in unit_parameters(unit):
+        source, dtype = parameter.data, stored_type(parameter, compute)
+        target = allocate(source.shape, dtype) if allocate else torch.empty(source.shape, dtype=dtype, device=device)
+        rows = own_rows(source, *part) if source.ndim else ...
         target[rows].copy_(source[rows])
         parameter.data = target
+        copied(source)
     for module in unit.values():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device, copy=True))  # a view would keep the whole file mapped

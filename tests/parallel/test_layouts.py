@@ -236,11 +236,11 @@ def run_gated(folder, slopes, *overrides):
     run_line(folder, slopes, "train.batch_size=2", "optimizer.weight_decay=0.1", *overrides, model=Gated())
 
 
-@pytest.mark.parametrize("zero", [0, 2, 3])
-def test_unused_parameters_and_an_overflow_on_one_rank(zero, tmp_path):
+@pytest.mark.parametrize(("zero", "offload"), [(0, "none"), (2, "none"), (3, "none"), (2, "cpu"), (3, "disk")])
+def test_unused_parameters_and_an_overflow_on_one_rank(zero, offload, tmp_path):
     slopes = [1.0, 2.0, 0.5, 0.25, 0.5, 12.0, 1.5, 1.0]  # in step 3, only the second rank's gradient overflows
     run_gated(tmp_path / "one", slopes, "train.precision=fp16")
-    on_ranks(2, run_gated, tmp_path / "two", slopes, "train.precision=fp16", layout(zero))
+    on_ranks(2, run_gated, tmp_path / "two", slopes, "train.precision=fp16", layout(zero), f"memory.offload={offload}")
     one, two = (lines(tmp_path / name / "run") for name in ("one", "two"))
     for run in (one, two):
         assert [(line.get("skipped"), line["loss_scale"] / 2**13) for line in run] == [

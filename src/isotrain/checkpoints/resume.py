@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoints.format import Checkpoint, Damaged, open_checkpoint, published
-from isotrain.config import Config
+from isotrain.config import Config, bytes_of
 from isotrain.engine.schedule import rate_factor
 from isotrain.errors import UserError
+from isotrain.memory.forecast import Choice, Tier
 from isotrain.run.folder import RunFolder
 from isotrain.terminal import log
 
@@ -78,15 +79,25 @@ def _set_aside(path: Path, reason: str) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def reuse_choices(config: Config, earlier: Config, device: str) -> None:
-    """What `auto` chose stays chosen. Another kind of device chooses anew, except for the precision."""
+def reuse_choices(config: Config, earlier: Earlier, device: str, processes: int) -> Choice | None:
+    """What `auto` chose stays chosen. On another device, layout or cap it chooses anew, except for the precision.
+
+    The choices that cost memory are returned, to be kept if they still fit.
+    """
+    then = earlier.config
     if config.train.precision == "auto":
-        config.train.precision = earlier.train.precision
-    config.eval.every = config.eval.every or earlier.eval.every
-    if device == earlier.runtime.device:
-        for section, key in [("runtime", "micro_batch_tokens"), ("runtime", "compile"), ("memory", "recompute")]:
-            if getattr(getattr(config, section), key) == "auto":
-                setattr(getattr(config, section), key, getattr(getattr(earlier, section), key))
+        config.train.precision = then.train.precision
+    config.eval.every = config.eval.every or then.eval.every
+    if (device, bytes_of(config.memory.cap)) != (then.runtime.device, bytes_of(then.memory.cap)):
+        return None
+    if config.runtime.compile == "auto":
+        config.runtime.compile = then.runtime.compile
+    layouts = [each.parallel.model_dump(exclude={"timeout"}) for each in (config, then)]
+    if layouts[0] != layouts[1] or processes != earlier.summary["processes"]:
+        return None
+    tier, parts = then.memory.offload, then.memory.offload_parts
+    moved: tuple[Tier, int] = ("none", 0) if tier == "auto" or parts == "auto" else (tier, parts)
+    return Choice(int(then.runtime.micro_batch_tokens), int(then.memory.recompute), *moved)
 
 
 def check_same_run(config: Config, steps: int, data: Mapping[str, Any], earlier: Earlier) -> None:

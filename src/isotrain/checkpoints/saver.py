@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from isotrain.checkpoints.format import (
     METADATA,
@@ -27,6 +28,7 @@ from isotrain.checkpoints.format import (
 from isotrain.checkpoints.state import State
 from isotrain.data.cache import cache_folder
 from isotrain.errors import TrainingError, UserError, brief
+from isotrain.memory.spill import sweeping
 from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.files import receive_files, sees_main_folder, send_files
 from isotrain.parallel.sharding import local
@@ -34,8 +36,16 @@ from isotrain.run.folder import RunFolder, sync, to_json
 from isotrain.terminal import log
 
 
+class _ExactViews(dcp.DefaultSavePlanner):
+    """The writer would copy each shard that has padding behind it, and keep all those copies until the end."""
+
+    def transform_object(self, write_item: Any, object: Any) -> Any:
+        return from_dlpack(object.detach()) if object.is_cpu and object.numel() else object
+
+
 class Saver:
-    def __init__(self, state: State, folder: RunFolder) -> None:
+    def __init__(self, state: State, folder: RunFolder, may_copy: bool) -> None:
+        self._may_copy = may_copy
         self.state, self.folder, self.settings = state, folder, state.engine.config.checkpoint
         self._world = state.engine.world.for_another_thread()
         self._sees_folder = sees_main_folder(self._world, folder.path)
@@ -47,7 +57,8 @@ class Saver:
         minutes = self.settings.minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def save(self) -> None:
+    def save(self, last: bool) -> None:
+        """After the `last` one there is no training to overlap with."""
         if not self.settings.enabled:
             return
         started = time.monotonic()
@@ -56,14 +67,15 @@ class Saver:
         tensors, scalars = self.state.tensors(), to_json(self.state.scalars(), indent=1)
         # Twice the copy, so that training keeps its room too.
         tight = 2 * sum(local(tensor).nbytes for tensor in tensors.values()) > free_host_bytes(world.local_size)
-        overlap = not world.most(tight)[0]
+        overlap = self._may_copy and not last and not world.most(tight)[0]
         if overlap:
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         pending = self._pending = Future()
 
         def write() -> None:
             try:
-                self._write(step, tensors, scalars)
+                with sweeping():
+                    self._write(step, tensors, scalars)
                 tensors.clear()
                 pending.set_result(step)
             except BaseException as error:
@@ -126,7 +138,13 @@ class Saver:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
             # Copying ahead would open a CUDA stream from this thread, and so on GPU 0.
             writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
-            dcp.save(tensors, storage_writer=writer, process_group=world.patient, no_dist=world.size == 1)
+            dcp.save(
+                tensors,
+                storage_writer=writer,
+                planner=_ExactViews(),
+                process_group=world.patient,
+                no_dist=world.size == 1,
+            )
             paths = sorted(folder.glob(f"__{world.rank}_*.distcp"))
             if folder != partial:
                 send_files(world, paths, 0)

@@ -14,6 +14,7 @@ from isotrain.data.cache import cache_folder
 from isotrain.engine.engine import Engine
 from isotrain.engine.update import Counters, Updater
 from isotrain.errors import UserError
+from isotrain.memory.spill import sweeping
 from isotrain.parallel.files import share_folder
 from isotrain.parallel.world import World
 
@@ -60,8 +61,7 @@ class State:
         """Another run's weights, and nothing else of it."""
         load_weights(self.engine, checkpoint, average=False)
         self.inherited = set(_weight_names(checkpoint))
-        for name, average in self.updater.average.items():
-            average.copy_(self.updater.trained[name].detach())
+        self.updater.reset_average()
 
 
 def check_frozen_weights(engine: Engine, checkpoint: Checkpoint) -> None:
@@ -93,7 +93,7 @@ def _weight_names(checkpoint: Checkpoint) -> list[str]:
 
 
 def _load(checkpoint: Checkpoint, targets: Mapping[str, Tensor], world: World) -> None:
-    with _within_reach(checkpoint, world) as reachable:
+    with _within_reach(checkpoint, world) as reachable, sweeping():
         reachable.load(dict(targets), world.patient)
 
 

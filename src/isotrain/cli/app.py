@@ -76,6 +76,30 @@ def verify(
 
 
 @app.command()
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    nproc: Annotated[int, Option(min=1, metavar="N", help="How many processes in all, here or elsewhere.")] = 1,
+    per_host: Annotated[int | None, Option(min=1, metavar="N", help="Default: all on CPUs, 8 on GPUs.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Forecast the memory of a run, and how it would fit. Exits with 2 if it can't.
+
+    Example: isotrain plan job.yaml runtime.device=cuda memory.cap=80GiB --nproc 512
+    """
+    from isotrain.config_file import load_config
+
+    checked = load_config(config, overrides or [])
+    from isotrain.commands.plan import plan
+    from isotrain.run.folder import to_json
+
+    report = plan(checked, nproc, per_host)
+    print(to_json(report.facts) if as_json else report, flush=True)
+    if report.refusal is not None:
+        raise report.refusal
+
+
+@app.command()
 def preview(
     config: ConfigName,
     overrides: Overrides = None,

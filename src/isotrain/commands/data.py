@@ -1,17 +1,22 @@
 """A run's examples, prepared once and the same on every rank."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from isotrain.config import Config, Split
 from isotrain.data.cache import cache_folder, noting_keys
 from isotrain.data.examples import Examples
 from isotrain.data.order import Order
 from isotrain.errors import UserError
+from isotrain.memory.allocator import trim_heap
 from isotrain.parallel.files import share_folder
 from isotrain.parallel.world import World
 from isotrain.task import Task
 from isotrain.terminal import log
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,41 +31,56 @@ class RunData:
         return {split: each and {"examples": len(each), "digest": each.digest} for split, each in splits.items()}
 
 
-def load_data(task: Task, config: Config, world: World) -> RunData:
-    """Also settles the run's length in the config, if it gave none."""
+def list_data(task: Task, config: Config, world: World) -> RunData:
+    """No encoder runs yet. Also settles the run's length in the config, if it gave none."""
     training, validation = load_examples(task, "train", world), load_examples(task, "validation", world)
     if training is None:
         raise UserError("data.train: required")
     order = Order(len(training), config.train.batch_size, config.seed, config.data.shuffle)
     if config.train.steps is None:
         config.train.epochs = config.train.epochs or 1
-    return RunData(
-        training, validation, order, config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    )
+    steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
+    return RunData(training, validation, order, steps)
+
+
+def space_evaluations(task: Task, config: Config, data: RunData) -> None:
+    """Ten times a run, but never at a higher cost than that of the training since the last time."""
+    if config.eval.every is None and data.validation is not None:
+        cost_in_steps = task.evaluation_cost * len(data.validation) / config.train.batch_size
+        config.eval.every = math.ceil(max(data.steps / 10, cost_in_steps))
+
+
+def prepare_data(data: RunData, world: World) -> None:
+    for examples in (data.training, data.validation):
+        if examples is not None:
+            _main_first(examples.prepare, world)
+    trim_heap()
+
+
+def _main_first(work: Callable[[], T], world: World) -> T:
+    """Rank 0 goes first, and sends what it has put in the cache to the hosts that share no disk with it."""
+    results: list[T] = []
+
+    def once() -> list[str]:
+        with noting_keys() as keys:
+            if not results:
+                results.append(work())
+        return keys
+
+    for key in world.on_main(once):
+        share_folder(world, cache_folder() / key)
+    world.each(once)
+    return results[0]
 
 
 def load_examples(task: Task, split: Split, world: World) -> Examples | None:
-    """Rank 0 goes first, and sends what it has put in the cache to the hosts that share no disk with it."""
-    loaded: list[Examples | None] = []
-
-    def prepare() -> list[str]:
-        with noting_keys() as keys:
-            loaded.append(task.examples(split))
-        return keys
-
-    def identify() -> tuple[int, str] | None:
-        if not loaded:
-            prepare()
-        return None if loaded[0] is None else (len(loaded[0]), loaded[0].digest)
-
-    for key in world.on_main(prepare):
-        share_folder(world, cache_folder() / key)
-    identities = world.each(identify)
+    examples = _main_first(lambda: task.examples(split), world)
+    identities = world.each(lambda: None if examples is None else (len(examples), examples.digest))
     if others := [rank for rank, identity in enumerate(identities) if identity != identities[0]]:
         raise UserError(
             f"data.{split}: rank {others[0]} finds other examples than rank 0; every host needs the same data"
         )
-    if (examples := loaded[0]) is not None:
+    if examples is not None:
         if not len(examples):
             raise UserError(f"data.{split}: the data set is empty")
         report = log.warning if examples.rows.dropped or examples.rows.shortened else log.info

@@ -13,7 +13,6 @@ from isotrain.terminal import results
 def preview(config: Config, count: int) -> None:
     with logging_session():
         task = builtin_task(config)
-        task.previewing = True
         for split in get_args(Split):
             if (examples := task.examples(split)) is not None:
                 results.rule(Text(f"data.{split}"))

@@ -1,7 +1,6 @@
 """`train`: checks everything that can be checked, takes up any earlier attempt, and starts the loop."""
 
 import json
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
@@ -12,9 +11,11 @@ from isotrain.checkpoints.format import Checkpoint, Damaged, folder_name, open_c
 from isotrain.checkpoints.resume import check_same_run, find_earlier, locate, reuse_choices
 from isotrain.checkpoints.saver import Saver, check_room
 from isotrain.checkpoints.state import State, load_weights
-from isotrain.commands.data import RunData, load_data
+from isotrain.commands.data import RunData, list_data, prepare_data, space_evaluations
+from isotrain.commands.plan import settle_memory, start_engine
 from isotrain.config import Config
 from isotrain.engine.engine import Engine
+from isotrain.engine.planning import Plan, describe_choice
 from isotrain.engine.update import Updater
 from isotrain.errors import Stopped, TrainingError
 from isotrain.loop import Loop
@@ -36,10 +37,11 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
     with logging_session(quiet=not world.is_main) as log_to, RunFolder(config.output, world.is_main) as folder:
         world.on_main(folder.claim)
         task = task or builtin_task(config)
-        data = load_data(task, config, world)
+        data = list_data(task, config, world)
         earlier = world.on_main(lambda: find_earlier(folder))
+        chosen = None
         if earlier is not None:
-            reuse_choices(config, earlier.config, "cuda" if uses_gpu(config) else "cpu")
+            chosen = reuse_choices(config, earlier, "cuda" if uses_gpu(config) else "cpu", world.size)
             check_same_run(config, data.steps, data.identity(), earlier)
             if earlier.finished and earlier.summary["steps"] == data.steps:
                 log.info(f"This run is finished: all {data.steps:,} steps are done. The model is in {folder.model}")
@@ -47,7 +49,9 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
             if earlier.checkpoint is None:
                 log.warning("An earlier attempt stopped before its first checkpoint; starting again from step 1.")
         checkpoint = earlier.checkpoint if earlier else None
-        state = _prepare(task, config, world, data, checkpoint)
+        space_evaluations(task, config, data)
+        plan = settle_memory(task, config, data, world, chosen)
+        state = _prepare(task, config, world, data, plan, checkpoint)
 
         steps_left = data.steps - state.summary["step"]
         world.on_main(lambda: check_room(state, folder, steps_left, data.validation is not None))
@@ -55,7 +59,7 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
         if world.is_main:
             log_to(folder.log)
         with StepProgress(state.summary["step"], data.steps) as progress:
-            record, saver = Record(folder, progress, state.summary), Saver(state, folder)
+            record, saver = Record(folder, progress, state.summary), Saver(state, folder, plan.saves_in_background)
             loop = Loop(state.engine, state.updater, record, saver, data.order, data.training, data.validation)
             _run(loop, lambda: _take_up(loop, state, checkpoint))
         if record.best_step is not None:
@@ -64,21 +68,18 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
     return json.loads(to_json({"format_version": FORMAT_VERSION, **record.summary}))
 
 
-def _prepare(task: Task, config: Config, world: World, data: RunData, checkpoint: Checkpoint | None) -> State:
+def _prepare(
+    task: Task, config: Config, world: World, data: RunData, plan: Plan, checkpoint: Checkpoint | None
+) -> State:
     if config.optimizer.warmup > data.steps:
         log.warning(f"optimizer.warmup ({config.optimizer.warmup}) outlasts the run's {data.steps} steps.")
-    if config.eval.every is None and data.validation is not None:
-        # Ten times a run, but never at a higher cost than that of the training since the last time.
-        cost_in_steps = task.evaluation_cost * len(data.validation) / config.train.batch_size
-        config.eval.every = math.ceil(max(data.steps / 10, cost_in_steps))
     origin = None
     if (start_from := config.model.start_from) is not None and checkpoint is None:
         origin = world.on_main(lambda: locate(Path(start_from)))
 
-    engine = Engine(task, config, world)
-    engine.prove()
-    engine.prepare_training(data.training, data.order.draws(1), data.steps)
-    summary = (checkpoint.state["summary"] if checkpoint else new_summary()) | _announce(engine, data)
+    prepare_data(data, world)
+    engine = start_engine(task, config, data, world, plan)
+    summary = (checkpoint.state["summary"] if checkpoint else new_summary()) | _announce(engine, data, plan)
     state = State(engine, Updater(engine, data.steps), summary)
     if checkpoint is not None:
         state.restore(checkpoint)
@@ -129,7 +130,7 @@ def _run(loop: Loop, take_up: Callable[[], None]) -> None:
         raise Stopped(f"Stopped after step {record.step}, {saved}.")
 
 
-def _announce(engine: Engine, data: RunData) -> dict[str, Any]:
+def _announce(engine: Engine, data: RunData, plan: Plan) -> dict[str, Any]:
     """Say what is about to run, and return it for the summary."""
     config, parameters, world = engine.config, list(engine.model.parameters()), engine.world
     total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
@@ -137,10 +138,11 @@ def _announce(engine: Engine, data: RunData) -> dict[str, Any]:
     log.info(f"{total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     log.info(
         f"{data.steps:,} steps of {config.train.batch_size} samples ({data.steps / data.order.steps_per_epoch:.3g} "
-        f"epochs) on {config.runtime.device} in {config.train.precision}, {layout}; micro-batches of up to "
-        f"{config.runtime.micro_batch_tokens:,} tokens, {config.memory.recompute} blocks recomputed, "
+        f"epochs) on {config.runtime.device} in {config.train.precision}, {layout}; "
+        f"{describe_choice(plan.option.choice, plan.option.offloaded_bytes)}, "
         f"{'compiled' if config.runtime.compile else 'not compiled'}"
     )
+    log.info(f"Forecast: {plan.option.peak_bytes / 2**30:.2f} GiB for each process, of {plan.limit_bytes / 2**30:.2f}")
     return {
         "steps": data.steps,
         "rows": data.training.rows.summary(),
@@ -152,6 +154,7 @@ def _announce(engine: Engine, data: RunData) -> dict[str, Any]:
         "device": config.runtime.device,
         "precision": config.train.precision,
         "processes": world.size,
+        "forecast_bytes": plan.option.peak_bytes,
         **engine.facts,
         "versions": {name: version(name) for name in ("isotrain", "torch", "transformers")},
     }

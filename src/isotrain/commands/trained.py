@@ -32,12 +32,13 @@ from isotrain.terminal import log
 _ADAPTER_CONFIG = "adapter_config.json"
 # What a trained model's commands can still honour. Any other override would be ignored, so it is refused.
 _OVERRIDABLE = (
-    *("data.", "runtime.", "seed=", "train.precision="),
+    *("data.", "runtime.", "memory.offload=", "memory.offload_parts=", "memory.folder=", "seed=", "train.precision="),
     *("model.trust_remote_code=", "model.name=", "model.encoder=", "model.text_encoder="),
     *("eval.beams=", "eval.max_new_tokens="),
 )
 # The run may come from another kind of machine, and its author doesn't get to decide that code runs here.
 _HERE = ["runtime.device=auto", "runtime.micro_batch_tokens=auto", "model.trust_remote_code=false"]
+_HERE += ["memory.cap=null", "memory.folder=null"]
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Trained:
         engine = Engine(task, config, World())
         check_frozen_weights(engine, checkpoint)
         load_weights(engine, checkpoint, average=self.weights != "live")
-        task.export(engine.model, engine.whole_weights(folder), folder)
+        engine.export(engine.whole_weights(folder), folder)
 
 
 def evaluate(trained: Trained) -> dict[str, float]:
@@ -100,6 +101,7 @@ def evaluate(trained: Trained) -> dict[str, float]:
         task = builtin_task(config, exported)
         if (examples := load_examples(task, "validation", World())) is None:
             raise UserError("data.validation: the run has none; add data.validation=FILE")
+        examples.prepare()
         engine = Engine(task, config, World())
         engine.prove()
         metrics = engine.evaluate(examples)

@@ -1,7 +1,8 @@
 """`verify`: the layout that was asked for against one plain process, on the same weights and samples."""
 
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from isotrain.checkpoints.resume import locate
 from isotrain.checkpoints.state import load_weights
-from isotrain.commands.data import RunData, load_data
-from isotrain.config import Config, Parallel
+from isotrain.commands.data import RunData, list_data, prepare_data
+from isotrain.commands.plan import settle_memory, start_engine
+from isotrain.config import Config, Memory, Parallel
 from isotrain.engine import hardware
 from isotrain.engine.engine import Engine
+from isotrain.engine.planning import describe_choice
 from isotrain.engine.update import Updater
 from isotrain.errors import UserError
 from isotrain.memory.usage import free_host_bytes
@@ -44,7 +47,9 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
     world = join_world(config)
     with logging_session(quiet=not world.is_main):
         task = task or builtin_task(config)
-        data = load_data(task, config, world)
+        data = list_data(task, config, world)
+        plan = settle_memory(task, config, data, world)
+        prepare_data(data, world)
         device, steps = hardware.settle(config, world), min(steps, data.steps)
         references: list[_Trace] = []
 
@@ -58,16 +63,16 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
 
         world.on_main(run_references)
         layout = f"{describe_layout(config.parallel, world.size, world.local_size)}, {config.train.precision}"
+        layout += f"; {describe_choice(plan.option.choice, plan.option.offloaded_bytes)}"
         log.info(f"The layout: {layout}")
-        engine = Engine(task, config, world, randomise_zeros=True)
-        engine.prove()
-        engine.prepare_training(data.training, data.order.draws(1), data.steps)
+        # The references' gradients are here too, so the cap chooses how to run, but is no limit.
+        engine = start_engine(task, config, data, world, replace(plan, heap_limit=None), randomise_zeros=True)
         trace = _trace(engine, data, steps)
         return world.on_main(lambda: _judge(layout, trace, references, engine.dtype))
 
 
 def _check_size(task: Task, device: torch.device) -> None:
-    parameters = list(task.build().parameters())
+    parameters = list(copy.copy(task).skeleton().parameters())
     # Weights, and for those that train a gradient and two moments. The gradients to compare stay on the host.
     state = sum(p.numel() * (16 if p.requires_grad else 4) for p in parameters)
     kept = sum(p.numel() * 12 for p in parameters if p.requires_grad)
@@ -80,7 +85,7 @@ def _check_size(task: Task, device: torch.device) -> None:
 
 
 def _plain_engine(task: Task, config: Config, precision: str) -> Engine:
-    plain = config.model_copy(deep=True, update={"parallel": Parallel()})
+    plain = config.model_copy(deep=True, update={"parallel": Parallel(), "memory": Memory()})
     plain.train = plain.train.model_copy(update={"precision": precision})
     plain.runtime.micro_batch_tokens = 1
     return Engine(task, plain, World(), randomise_zeros=True)

@@ -1,24 +1,28 @@
 """Prepared data, as memory-mapped Arrow files named by a hash of everything that went into them."""
 
+import ctypes
 import hashlib
 import json
+import mmap
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from isotrain.data.examples import RowCounts
 from isotrain.errors import UserError
 
 Prepare = Callable[[RowCounts], Iterable[pa.RecordBatch]]
 
+_LIBC = ctypes.CDLL(None)
 _used: ContextVar[list[str] | None] = ContextVar("cache_keys", default=None)
 
 
@@ -27,6 +31,23 @@ class Entry(NamedTuple):
     rows: RowCounts
     #: A hash of the table's values: the same for the same examples, whatever files or versions they came from.
     digest: str
+    mapping: pa.Buffer
+
+    def release(self) -> None:
+        """What has been read leaves resident memory, which would otherwise grow to the size of the data."""
+        _release(self.mapping)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A copy."""
+        pieces = [np.empty(0, self.table[name].type.to_pandas_dtype())]
+        for chunk in self.table[name].chunks:
+            pieces.append(chunk.to_numpy().copy())
+            self.release()
+        return np.concatenate(pieces)
+
+
+def _release(mapping: pa.Buffer) -> None:
+    _LIBC.madvise(ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.size), mmap.MADV_DONTNEED)
 
 
 def cache_folder() -> Path:
@@ -77,10 +98,14 @@ def cached(key: str, schema: pa.Schema, prepare: Prepare) -> Entry:
 def _open(folder: Path) -> Entry | None:
     try:
         notes = json.loads((folder / "entry.json").read_text())
-        table = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
+        mapping = pa.memory_map(str(folder / "examples.arrow")).read_buffer()
+        reader, batches = pa.ipc.open_file(mapping), []
+        for number in range(reader.num_record_batches):
+            batches.append(reader.get_batch(number))
+            _release(mapping)
     except (OSError, ValueError):  # absent, or cut short by a crash of the machine
         return None
-    return Entry(table, RowCounts(**notes["rows"]), notes["digest"])
+    return Entry(pa.Table.from_batches(batches, reader.schema), RowCounts(**notes["rows"]), notes["digest"], mapping)
 
 
 def _write(folder: Path, schema: pa.Schema, prepare: Prepare) -> None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,14 @@ class RowCounts:
         return ", ".join(parts + [f"{count:,} dropped ({reason})" for reason, count in self.dropped.items()])
 
 
+class Needs(NamedTuple):
+    """In bytes: memory while `prepare` runs, memory beside the training state, and disk for the cache."""
+
+    preparing_bytes: int = 0
+    kept_bytes: int = 0
+    cache_bytes: int = 0
+
+
 class Examples(ABC):
     """Numbered examples. Sizes and weights are known without loading anything, so a step can be planned first."""
 
@@ -45,6 +53,16 @@ class Examples(ABC):
     @abstractmethod
     def batch(self, draws: Sequence[Draw]) -> Any:
         """The argument of the module's `forward`: tensors on the CPU, alone or in dicts, lists and named tuples."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Costly work, such as running a frozen encoder. Called once the run is known to fit, before `Task.build`."""
+
+    def sketch(self, draws: Sequence[Draw]) -> Any:
+        """A batch of the right shapes, for the forecast of memory. Called before `prepare`."""
+        return self.batch(draws)
+
+    def needs(self) -> Needs:
+        return Needs()
 
     def size(self, draw: Draw) -> int:
         """What the example costs, in tokens."""

@@ -67,8 +67,7 @@ class Cutter:
 
     def plan(self, examples: Examples, draws: Sequence[Draw]) -> Work:
         sizes = [examples.size(draw) for draw in draws]
-        buckets = [examples.bucket(draw) for draw in draws]
-        shares = [self._cut_by_bucket(share, sizes, buckets) for share in deal(sizes, self.readers)]
+        shares = self.shares(examples, draws)
         rounds = max(map(len, shares))
         micro_batches = [MicroBatch([draws[i] for i in group]) for group in shares[self.reader]]
         while len(micro_batches) < rounds:  # halving a micro-batch wastes nothing, so fillers come last
@@ -80,6 +79,11 @@ class Cutter:
                 micro_batches.append(MicroBatch([draws[sizes.index(min(sizes))]], filler=True))
         weight = math.fsum(examples.weight(draw) for draw in draws)
         return Work(sizes, weight, derive(*(draw.key for draw in draws)), micro_batches, examples)
+
+    def shares(self, examples: Examples, draws: Sequence[Draw]) -> list[list[list[int]]]:
+        """For each reader, its groups of positions in `draws`."""
+        sizes, buckets = [examples.size(draw) for draw in draws], [examples.bucket(draw) for draw in draws]
+        return [self._cut_by_bucket(share, sizes, buckets) for share in deal(sizes, self.readers)]
 
     def _cut_by_bucket(self, share: list[int], sizes: list[int], buckets: list[Hashable]) -> list[list[int]]:
         members: dict[Hashable, list[int]] = {}

@@ -23,11 +23,11 @@ class Order:
         self._latest: tuple[int, NDArray[np.int64]] | None = None
 
     def draws(self, step: int) -> StepDraws:
-        draws = StepDraws(self._draws(step))
-        draws.following = self._draws(step + 1)
+        draws = StepDraws(self.planned(step))
+        draws.following = self.planned(step + 1)
         return draws
 
-    def _draws(self, step: int) -> list[Draw]:
+    def planned(self, step: int) -> list[Draw]:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         indices = self._permutation(epoch)[batch * self.batch_size : (batch + 1) * self.batch_size]
         return [Draw(index, derive(self.seed, "train", step, index)) for index in indices.tolist()]

@@ -12,7 +12,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from isotrain.config import Config
-from isotrain.data.cache import cache_folder, cached, content_key, file_digest
+from isotrain.data.cache import Entry, cache_folder, cached, content_key, file_digest
 from isotrain.data.examples import RowCounts
 from isotrain.data.feed import ahead
 from isotrain.errors import UserError
@@ -20,7 +20,7 @@ from isotrain.terminal import counted, log
 
 _SCHEMA = pa.schema({"value": pa.large_list(pa.uint8())})
 _ITEMS_PER_SHARD = 256
-_THREADS = min(8, os.cpu_count() or 1)
+THREADS = min(8, os.cpu_count() or 1)
 # Checkpoints often share the disk.
 _SHARE_OF_FREE_SPACE = 0.5
 
@@ -37,7 +37,7 @@ class Store:
             if int(key[-8:], 16) % _ITEMS_PER_SHARD == 0:
                 groups.append([])
         self._shards = {content_key(recipe, group): group for group in groups if group}
-        self._places: dict[str, tuple[pa.ChunkedArray, int]] = {}
+        self._places: dict[str, tuple[Entry, int]] = {}
 
     def missing(self) -> list[int]:
         """The items that `fill` would make."""
@@ -49,22 +49,24 @@ class Store:
         progress = counted(iter(int, 1), description)
 
         def prepare(group: list[str], _: RowCounts) -> Iterator[pa.RecordBatch]:
-            for value in ahead(make, [self._item_of[key] for key in group], _THREADS):
+            for value in ahead(make, [self._item_of[key] for key in group], THREADS):
                 next(progress)
                 values = pa.LargeListArray.from_arrays([0, len(value)], np.frombuffer(value, np.uint8))
                 yield pa.record_batch([values], schema=_SCHEMA)
 
         try:
             for name, group in self._shards.items():
-                column = cached(name, _SCHEMA, partial(prepare, group)).table["value"]
-                self._places |= {key: (column, row) for row, key in enumerate(group)}
+                entry = cached(name, _SCHEMA, partial(prepare, group))
+                self._places |= {key: (entry, row) for row, key in enumerate(group)}
         finally:
             progress.close()
         return self
 
     def __getitem__(self, item: int) -> bytes:
-        column, row = self._places[self._keys[item]]
-        return column[row].values.to_numpy().tobytes()
+        entry, row = self._places[self._keys[item]]
+        value = entry.table["value"][row].values.to_numpy().tobytes()
+        entry.release()
+        return value
 
 
 class Features(Store):
@@ -77,16 +79,25 @@ class Features(Store):
         return load(self[item])[""]
 
 
+def free_disk(folder: Path) -> int:
+    return shutil.disk_usage(next(each for each in [folder, *folder.absolute().parents] if each.exists())).free
+
+
+def will_cache(config: Config, needed_bytes: int) -> bool:
+    asked = config.runtime.cache_features
+    return needed_bytes <= _SHARE_OF_FREE_SPACE * free_disk(cache_folder()) if asked == "auto" else asked
+
+
 def settle_caching(config: Config, needed_bytes: int, key: str) -> bool:
     """Whether frozen encoders run into the cache, which would grow by `needed_bytes`, or on the fly."""
     if config.runtime.cache_features is False:
         return False
     folder = cache_folder().absolute()
-    free = shutil.disk_usage(next(each for each in [folder, *folder.parents] if each.exists())).free
+    free = free_disk(folder)
     sizes = f"its features need {needed_bytes / 2**30:.2f} GiB in {folder}, where {free / 2**30:.1f} GiB are free"
     if config.runtime.cache_features is True and needed_bytes > free:
         raise UserError(f"{key}: {sizes}; move the cache with ISOTRAIN_CACHE, or set runtime.cache_features=false")
-    if config.runtime.cache_features == "auto" and needed_bytes > _SHARE_OF_FREE_SPACE * free:
+    if not will_cache(config, needed_bytes):
         log.warning(f"{key}: {sizes}. They are encoded on the fly instead, with the same result.")
         return False
     if needed_bytes:

@@ -5,17 +5,20 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from isotrain.dropout import KeyedDropout
+from isotrain.engine.offload import Offload
 
 
 class BlockCall:
     """Stands in for one block's `forward`. Unlike a wrapping module, it leaves the names of parameters alone."""
 
-    def __init__(self, name: str, block: nn.Module) -> None:
+    def __init__(self, name: str, block: nn.Module, offload: Offload) -> None:
         self.name, self.recompute = name, False
+        self._offload, self._unit = offload, offload.unit_of(name)
         self._eager: Callable[..., Any] = block.forward
         self._training = self._eager
         block.forward = self
@@ -40,4 +43,9 @@ class BlockCall:
                     stack.enter_context(dropout.keyed_by(*rows))
                 return forward(*args, **kwargs)
 
-        return checkpoint(run, *args, use_reentrant=False) if self.recompute and training else run(*args)
+        self._offload.visit(self._unit, backward=False)
+        output = checkpoint(run, *args, use_reentrant=False) if self.recompute and training else run(*args)
+        if training and self._offload.watches_passes:
+            for tensor in [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad][:1]:
+                tensor.register_hook(lambda _: self._offload.visit(self._unit, backward=True))
+        return output

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from isotrain import weights
-from isotrain.config import Config
+from isotrain.config import Config, bytes_of
 from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Examples
 from isotrain.data.feed import Cutter, Loader, Work
@@ -19,12 +20,14 @@ from isotrain.data.order import StepDraws, validation_draws
 from isotrain.dropout import KeyedDropout, sample_rows
 from isotrain.engine import hardware
 from isotrain.engine.blocks import BlockCall
+from isotrain.engine.offload import Offload
 from isotrain.engine.patterns import matching
-from isotrain.errors import UserError
 from isotrain.keys import derive, generator_states, seeded
-from isotrain.memory.usage import explaining_memory
+from isotrain.memory.allocator import trim_heap
+from isotrain.memory.spill import MappedFiles, Spill, sweeping
+from isotrain.memory.usage import explaining_memory, limit_gpu
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.sharding import Sharding, gather_to_disk
+from isotrain.parallel.sharding import Sharding, whole
 from isotrain.parallel.world import World
 from isotrain.task import Sums, Task
 from isotrain.terminal import counted, log
@@ -36,7 +39,9 @@ _VALIDATION_STRETCH = 4096
 class Engine:
     """Building one settles the config's `auto` values for device, precision and micro-batches, in place."""
 
-    def __init__(self, task: Task, config: Config, world: World, randomise_zeros: bool = False) -> None:
+    def __init__(
+        self, task: Task, config: Config, world: World, randomise_zeros: bool = False, heap_limit: int | None = None
+    ) -> None:
         self.task, self.config, self.world = task, config, world
         task.world = world
         self.device = hardware.settle(config, world)
@@ -46,11 +51,13 @@ class Engine:
         #: What is known of the run's exactness, for the summary.
         self.facts: dict[str, Any] = {}
         self._loader = Loader()
+        if self.device.type == "cuda" and (cap := bytes_of(config.memory.cap)) is not None:
+            limit_gpu(self.device, cap)
         with explaining_memory(config):
-            self._assemble(randomise_zeros)
-        self._set_training(True)
+            self._assemble(randomise_zeros, heap_limit)
+        set_training(self.model, True)
 
-    def _assemble(self, randomise_zeros: bool) -> None:
+    def _assemble(self, randomise_zeros: bool, heap_limit: int | None) -> None:
         seed, part = self.config.seed, (self.mesh.shard, self.mesh.shards)
         with seeded(derive(seed, "build")):
             self.model = self.task.build()
@@ -58,18 +65,25 @@ class Engine:
             parameter.requires_grad_(False)
         blocks = self.task.blocks(self.model)
         checksums: dict[str, int] = {}
-        self._calls = [BlockCall(name, block) for name, block in blocks.items()]
+        self.offload = offload = Offload(self.config.memory, self.device, list(blocks), heap_limit)
+        if offload.through_fsdp:
+            self.mesh.include_lone_process(self.device)
+        self._calls, files = [BlockCall(name, block, offload) for name, block in blocks.items()], MappedFiles()
         for unit in weights.units(self.model, blocks):
             weights.make_fresh(unit, self.task.initialize, seed)
             if randomise_zeros:
                 weights.randomise_zeros(unit, seed)
             checksums |= weights.frozen_checksums(unit, *part)
-            weights.place(unit, self.device, self.dtype, *part)
-            *_, module = unit.values()
-            self.sharding.apply(module, root=module is self.model)
+            *_, (name, module) = unit.items()
+            number, shards = offload.unit_of(name), 0 if self.mesh.devices is None else self.mesh.shards
+            with offload.storing(number, weights.unit_parameters(unit), shards) as allocate:
+                weights.place(unit, self.device, self.dtype, part, allocate, files.forget)
+                self.sharding.apply(module, module is self.model, offload.moves(number, "weights"), offload.pinned)
+            offload.guard.check()
+        trim_heap()
         # Also a patient wait for the slowest loader, before the first collective that could time out.
-        shards = self.world.gather(checksums)[: self.mesh.shards]
-        self.frozen_identity = content_key({name: sum(each[name] for each in shards) % 2**64 for name in checksums})
+        terms = self.world.gather(checksums)[: self.mesh.shards]
+        self.frozen_identity = content_key({name: sum(each[name] for each in terms) % 2**64 for name in checksums})
 
     def prove(self) -> None:
         """Let the task choose its path, and split its samples if the layout asks for that."""
@@ -81,12 +95,8 @@ class Engine:
 
     def prepare_training(self, examples: Examples, typical: Sequence[Draw], steps: int) -> None:
         """Settle recomputation and compilation, for a run of `steps` batches like the `typical` one."""
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise UserError("model.freeze: nothing is left to train")
         asked, count = self.config.memory.recompute, len(self._calls)
         recomputed = count if asked is True else 0 if asked == "auto" else int(asked)
-        if recomputed > count or (asked is True and not count):
-            raise UserError(f"memory.recompute: the model has {count} blocks to recompute")
         self.config.memory.recompute = recomputed
         work = self.plan(examples, typical)
         run_flops = steps * self.task.flops(self.model, work.sizes, work.weight)
@@ -115,6 +125,7 @@ class Engine:
                 self.sharding.before_micro_batch(last=number == len(work.micro_batches))
                 loss = self._forward(batch, micro.draws, self.dtype, work.key)["loss"]
                 (loss * (0.0 if micro.filler else loss_scale / weight)).backward()
+                self.offload.after_pass()
                 if not micro.filler:
                     total += loss.detach()
         return self.world.sum(total).item() / weight  # over all ranks: each has its own samples, or its own stretch
@@ -137,25 +148,36 @@ class Engine:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, no dropout and no trace in the global generators."""
-        self._set_training(False)
+        set_training(self.model, False)
         try:
             with self.sharding.forward_only(), torch.no_grad(), self._autocast(self.dtype):  # noqa: SIM117
                 with seeded(derive(self.config.seed, "inference")):
                     yield
         finally:
-            self._set_training(True)
+            set_training(self.model, True)
+            self.offload.after_pass()
 
     def whole_weights(self, scratch: Path) -> dict[str, Tensor]:
         """On rank 0, what the task exports, on the CPU and in fp32. The names of a tied parameter share one tensor."""
         state = self.model.state_dict(keep_vars=True)
         chosen = {name: state[name] for name in self.task.exported_names(self.model)}
         distinct = list({id(tensor): tensor for tensor in chosen.values()}.values())
-        if self.world.size > 1:
-            values = gather_to_disk(distinct, self.world, scratch)
-        else:
-            values = [x.detach().to("cpu", torch.float32 if x.is_floating_point() else None) for x in distinct]
-        by_id = dict(zip(map(id, distinct), values, strict=self.world.is_main))
-        return {name: by_id[id(tensor)] for name, tensor in chosen.items() if by_id}
+        types = {x: torch.float32 if x.is_floating_point() else x.dtype for x in distinct}
+        # Those that aren't at hand pass into a scratch file, one at a time.
+        absent = [x for x in distinct if isinstance(x, DTensor) or not x.is_cpu or x.dtype != types[x]]
+        sizes = [x.numel() * types[x].itemsize for x in absent]
+        region = Spill(scratch, "output").region(sizes) if absent and self.world.is_main else None
+        values = {x: x.detach() for x in distinct}
+        with sweeping():
+            for tensor in absent:
+                value = whole(tensor)
+                if region is not None:
+                    values[tensor] = region.take(value.shape, types[tensor]).copy_(value)
+        return {name: values[tensor] for name, tensor in chosen.items() if self.world.is_main}
+
+    def export(self, whole_weights: dict[str, Tensor], folder: Path) -> None:
+        with sweeping():
+            self.task.export(self.model, whole_weights, folder)
 
     def _forward(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype, step_key: int) -> Sums:
         keys, training = [draw.key for draw in draws], self.model.training
@@ -186,11 +208,15 @@ class Engine:
         return tensor
 
     def _autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        return nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype)
+        # Its cache speeds up decoding, but comes to hold a copy of every weight.
+        spare = self.config.memory.cap is None and not self.offload.parts and self.world.size == 1
+        cached = spare and not torch.is_grad_enabled()
+        return nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype, True, cached)
 
-    def _set_training(self, training: bool) -> None:
-        self.model.train(training)
-        for part in self.model.children():  # a wholly frozen part, such as an encoder, keeps its dropout off
-            trains = [parameter.requires_grad for parameter in part.parameters()]
-            if trains and not any(trains) and not isinstance(part, torch.nn.ModuleList):
-                part.eval()
+
+def set_training(model: nn.Module, training: bool) -> None:
+    model.train(training)
+    for part in model.children():  # a wholly frozen part, such as an encoder, keeps its dropout off
+        trains = [parameter.requires_grad for parameter in part.parameters()]
+        if trains and not any(trains) and not isinstance(part, nn.ModuleList):
+            part.eval()

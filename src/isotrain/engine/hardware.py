@@ -23,9 +23,13 @@ def settle(config: Config, world: World) -> torch.device:
     config.runtime.device = "cuda" if device.type == "cuda" else "cpu"
     config.train.precision = world.on_main(lambda: choose_precision(config, device))
     if config.runtime.micro_batch_tokens == "auto":
-        # Across processes each micro-batch costs a reduction, so there is room for shares that are a little over.
-        config.runtime.micro_batch_tokens = _MICRO_BATCH_TOKENS[device.type] * (5 if world.size > 1 else 4) // 4
+        config.runtime.micro_batch_tokens = usual_micro_batch_tokens(device.type, world.size)
     return device
+
+
+def usual_micro_batch_tokens(device: str, processes: int) -> int:
+    # Across processes each micro-batch costs a reduction, so there is room for shares that are a little over.
+    return _MICRO_BATCH_TOKENS[device] * (5 if processes > 1 else 4) // 4
 
 
 def choose_precision(config: Config, device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
@@ -39,9 +43,13 @@ def choose_precision(config: Config, device: torch.device) -> Literal["fp32", "b
     return "bf16" if capabilities.get("amx_bf16") else "fp32"
 
 
-def choose_compile(config: Config, device: torch.device, run_flops: float) -> bool:
+def wants_compile(config: Config, device: str, run_flops: float) -> bool:
     asked = config.runtime.compile
-    if not (run_flops > _FLOPS_WORTH_COMPILING[device.type] if asked == "auto" else asked):
+    return run_flops > _FLOPS_WORTH_COMPILING[device] if asked == "auto" else asked
+
+
+def choose_compile(config: Config, device: torch.device, run_flops: float) -> bool:
+    if not wants_compile(config, device.type, run_flops):
         return False
     try:
         torch.compile(lambda x: x * 2 + 1)(torch.ones(8, device=device))

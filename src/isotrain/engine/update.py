@@ -1,10 +1,11 @@
 """From gradients to new weights: loss scaling, clipping, AdamW and the moving average, on this rank's shards."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, groupby, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.optim.adamw import adamw
 
 from isotrain.config import Optimizer
 from isotrain.engine.engine import Engine
+from isotrain.engine.offload import Part
 from isotrain.engine.patterns import matching
 from isotrain.engine.schedule import rate_factor
 from isotrain.errors import TrainingError, UserError
@@ -19,7 +21,7 @@ from isotrain.parallel.sharding import local
 
 MAX_BAD_STEPS = 5
 _FIRST_LOSS_SCALE, _LOSS_SCALE_GROWS_AFTER = 2.0**14, 1000
-_NORM_PIECE = 2**18
+_NORM_PIECE, _STRETCH = 2**18, 2**22
 
 
 def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
@@ -44,25 +46,82 @@ class Counters:
     bad_steps: int = 0
 
 
+class _Stretch(NamedTuple):
+    """Flat pieces of this rank's shards that are updated together."""
+
+    peak_rate: float
+    decay: float
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    exp_avg: list[Tensor]
+    exp_avg_sq: list[Tensor]
+    average: list[Tensor]
+
+
 class Updater:
+    """It allocates the gradients too, once: the peak is then reached in step 1, and they can be offloaded."""
+
     def __init__(self, engine: Engine, steps: int) -> None:
         config = engine.config
         self.settings, self.steps, self._mesh = config.optimizer, steps, engine.mesh
+        self._offload, self._device = engine.offload, engine.device
         self.trained = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
-        self._groups = _parameter_groups(engine.model, self.settings)
         self._scales_loss, self._decay = config.train.precision == "fp16", config.train.ema
         self.counters = Counters(_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
         # Sharded as their parameters are.
-        self.exp_avg = {name: torch.zeros_like(p) for name, p in self.trained.items()}
-        self.exp_avg_sq = {name: torch.zeros_like(p) for name, p in self.trained.items()}
-        self.average = {} if self._decay is None else {name: p.detach().clone() for name, p in self.trained.items()}
+        self.exp_avg: dict[str, Tensor] = {}
+        self.exp_avg_sq: dict[str, Tensor] = {}
+        self.average: dict[str, Tensor] = {}
+        self._allocate()
+        # By the unit, if its state is offloaded, and by rate and decay.
+        self._groups: dict[int | None, dict[tuple[float, float], list[str]]] = {}
+        for name, rates in _rates_and_decays(engine.model, self.settings).items():
+            unit = self._offload.unit_of(name)
+            key = unit if self._offload.moves(unit, "optimizer") else None
+            self._groups.setdefault(key, {}).setdefault(rates, []).append(name)
+        self.reset_average()
+
+    def _allocate(self) -> None:
+        states = [self.exp_avg, self.exp_avg_sq] + [self.average] * (self._decay is not None)
+        for unit, members in groupby(sorted(self.trained, key=self._offload.unit_of), self._offload.unit_of):
+            names = list(members)
+            parameters = [self.trained[name] for name in names]
+            for parameter, zeros in zip(
+                parameters, self._offload.zeros_like(unit, "gradients", parameters), strict=True
+            ):
+                parameter.grad = zeros
+            made = iter(self._offload.zeros_like(unit, "optimizer", parameters * len(states)))
+            for state in states:
+                state.update({name: next(made) for name in names})
+
+    def _stretches(self, *parts: Part) -> Iterator[_Stretch]:
+        """All that is in its place comes at once. What is offloaded comes a little at a time, and then goes back, while
+        these `parts` of the next unit are read."""
+        for unit, following in pairwise([*self._groups, None]):
+            if following is not None:
+                self._offload.read_ahead(following, parts)
+            for rates, names in self._groups[unit].items():
+                for rows in _gathered([self._flat(name) for name in names], _STRETCH if unit is not None else None):
+                    yield _Stretch(*rates, *map(list, zip(*rows, strict=True)), *[[]] * (self._decay is None))
+                    if unit is not None:
+                        self._offload.release(unit)
+
+    def _flat(self, name: str) -> list[Tensor]:
+        parameter = self.trained[name]
+        assert parameter.grad is not None
+        states = [state[name] for state in (self.exp_avg, self.exp_avg_sq, self.average) if state]
+        return [local(tensor).view(-1) for tensor in (parameter, parameter.grad, *states)]
+
+    def reset_average(self) -> None:
+        for stretch in self._stretches("weights") if self.average else []:
+            for average, weight in zip(stretch.average, stretch.weights, strict=True):
+                average.copy_(weight)
 
     def gradient_norm(self) -> float:
         """Of the whole model, without the loss scale. The same on every rank, so they all skip the same steps."""
-        for parameter in self.trained.values():
-            if parameter.grad is None:  # or whether AdamW moves it would depend on who used it
-                parameter.grad = torch.zeros_like(parameter)
-        squares = squared_norm(self._gradient(name) for name in self.trained)
+        squares = torch.zeros((), dtype=torch.float64, device=self._device)
+        for stretch in self._stretches("gradients"):
+            squares += squared_norm(stretch.gradients)
         # Summed over all ranks, which counts each shard once for every replica.
         return math.sqrt(self._mesh.world.sum(squares).item() / self._mesh.replicas) / self.counters.loss_scale
 
@@ -71,46 +130,44 @@ class Updater:
         scale, factor = self.counters.loss_scale, rate_factor(self.settings, step, self.steps)
         norm = self.gradient_norm()
         finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite:
-            self._step(factor, scale * (max(1.0, (norm + 1e-6) / self.settings.clip) if self.settings.clip else 1.0))
-        for parameter in self.trained.values():
-            parameter.grad = None
+        divisor = scale * (max(1.0, (norm + 1e-6) / self.settings.clip) if self.settings.clip else 1.0)
+        for stretch in self._stretches("weights", "gradients", "optimizer"):
+            if finite:
+                self._step(stretch, factor, divisor)
+            torch._foreach_zero_(stretch.gradients)
+        if self._offload.pinned:  # the host may read the moments next
+            torch.cuda.synchronize(self._device)
         self._count(finite, overflow=math.isfinite(loss) and scale > 1)
         metrics: dict[str, Any] = {"grad_norm": norm, "lr": self.settings.lr * factor}
         return metrics | ({"loss_scale": scale} if self._scales_loss else {}) | ({} if finite else {"skipped": True})
 
-    def _gradient(self, name: str) -> Tensor:
-        gradient = self.trained[name].grad
-        assert gradient is not None
-        return local(gradient)
-
-    def _step(self, rate_factor: float, divisor: float) -> None:
-        for (peak_rate, decay), members in self._groups.items():
-            names = [name for name in members if local(self.trained[name]).numel()]
-            if not names:
-                continue
-            weights = [local(self.trained[name]) for name in names]
-            device = weights[0].device
-            adamw(
-                weights,
-                [self._gradient(name) for name in names],
-                [local(self.exp_avg[name]) for name in names],
-                [local(self.exp_avg_sq[name]) for name in names],
-                [],
-                list(torch.full((len(names),), self.counters.updates, dtype=torch.float32, device=device)),
-                fused=True,
-                # The kernel divides as it reads, which saves unscaling and clipping their pass over the gradients.
-                grad_scale=torch.full((), divisor, dtype=torch.float32, device=device),
-                amsgrad=False,
-                beta1=self.settings.betas[0],
-                beta2=self.settings.betas[1],
-                lr=peak_rate * rate_factor,
-                weight_decay=decay,
-                eps=self.settings.eps,
-                maximize=False,
-            )
-            if self._decay is not None:
-                torch._foreach_lerp_([local(self.average[name]) for name in names], weights, 1 - self._decay)
+    def _step(self, stretch: _Stretch, rate_factor: float, divisor: float) -> None:
+        """Where the weights are. State that is elsewhere goes there and back."""
+        device, states = stretch.weights[0].device, (stretch.exp_avg, stretch.exp_avg_sq, stretch.average)
+        exp_avg, exp_avg_sq, average = staged = [[x.to(device, non_blocking=True) for x in each] for each in states]
+        adamw(
+            stretch.weights,
+            stretch.gradients,
+            exp_avg,
+            exp_avg_sq,
+            [],
+            list(torch.full((len(exp_avg),), self.counters.updates, dtype=torch.float32, device=device)),
+            fused=True,
+            # The kernel divides as it reads, which saves unscaling and clipping their pass over the gradients.
+            grad_scale=torch.full((), divisor, dtype=torch.float32, device=device),
+            amsgrad=False,
+            beta1=self.settings.betas[0],
+            beta2=self.settings.betas[1],
+            lr=stretch.peak_rate * rate_factor,
+            weight_decay=stretch.decay,
+            eps=self.settings.eps,
+            maximize=False,
+        )
+        if self._decay is not None:
+            torch._foreach_lerp_(average, stretch.weights, 1 - self._decay)
+        for home, copy in zip(chain(*states), chain(*staged), strict=True):
+            if home is not copy:
+                home.copy_(copy, non_blocking=self._offload.pinned)
 
     def _count(self, finite: bool, overflow: bool) -> None:
         state = self.counters
@@ -143,15 +200,30 @@ class Updater:
             self._swap()
 
     def _swap(self) -> None:
-        for name in self.average:
-            weight, average = local(self.trained[name]), local(self.average[name])
-            live = weight.clone()
-            weight.copy_(average)
-            average.copy_(live)
+        for stretch in self._stretches("weights") if self.average else []:
+            for weight, average in zip(stretch.weights, stretch.average, strict=True):
+                live = weight.clone()
+                weight.copy_(average)
+                average.copy_(live)
 
 
-def _parameter_groups(model: nn.Module, settings: Optimizer) -> dict[tuple[float, float], list[str]]:
-    """Names by rate and decay. A parameter takes each of the two from the first group that matches it and sets it."""
+def _gathered(rows: list[list[Tensor]], most: int | None) -> Iterator[list[Sequence[Tensor]]]:
+    """Rows of equally long vectors, cut and grouped so that no group has more than `most` elements in a column."""
+    group: list[Sequence[Tensor]] = []
+    room = most or math.inf
+    for row in (row for row in rows if len(row[0])):
+        for piece in zip(*(x.split(most) for x in row), strict=True) if most else [row]:
+            if most and len(piece[0]) > room:
+                yield group
+                group, room = [], most
+            group.append(piece)
+            room -= len(piece[0])
+    if group:
+        yield group
+
+
+def _rates_and_decays(model: nn.Module, settings: Optimizer) -> dict[str, tuple[float, float]]:
+    """A parameter takes each of the two from the first group that matches it and sets it."""
     rules = []
     for number, group in enumerate(settings.groups):
         key = f"optimizer.groups.{number}.match"
@@ -159,11 +231,11 @@ def _parameter_groups(model: nn.Module, settings: Optimizer) -> dict[tuple[float
         if not any(parameter.requires_grad for parameter in members):
             raise UserError(f"{key}: {group.match!r} matches only frozen parameters")
         rules.append((group, members))
-    groups: dict[tuple[float, float], list[str]] = {}
+    found = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             own = [group for group, members in rules if parameter in members]
             lr = next((group.lr for group in own if group.lr is not None), settings.lr)
             decay = next((group.weight_decay for group in own if group.weight_decay is not None), settings.weight_decay)
-            groups.setdefault((lr, decay), []).append(name)
-    return groups
+            found[name] = lr, decay
+    return found

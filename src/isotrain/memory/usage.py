@@ -12,6 +12,7 @@ import torch
 from isotrain.config import Config
 from isotrain.errors import TrainingError
 
+_GPU_CONTEXT_BYTES = 2**29
 _CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
@@ -24,12 +25,22 @@ def peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def limit_gpu(device: torch.device, cap: int) -> None:
+    """Going over the cap is then an error here, and not for whoever shares the GPU."""
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, (cap - _GPU_CONTEXT_BYTES) / total)), device)
+
+
 def free_host_bytes(processes: int = 1) -> int:
     """This process's share of the free memory, within a container's limit, if `processes` like it run on the host."""
     free = psutil.virtual_memory().available // processes
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # no such file, or "max"
-            free = min(free, int(Path(path).read_text()) // processes - peak_bytes(torch.device("cpu")))
+            free = min(free, int(Path(path).read_text()) // processes - resident_bytes())
     return free
 
 
@@ -41,7 +52,8 @@ def explaining_memory(config: Config) -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
             raise
         raise TrainingError(
-            f"out of memory. These keep the result: a lower runtime.micro_batch_tokens (now "
-            f"{config.runtime.micro_batch_tokens}), memory.recompute=true, or more processes with parallel.zero=3. "
+            f"out of memory. These keep the result: a lower memory.cap, a lower runtime.micro_batch_tokens (now "
+            f"{config.runtime.micro_batch_tokens}), memory.recompute=true, memory.offload=disk, or more processes "
+            "with parallel.zero=3. "
             "These change it: a lower data.max_length, or model.lora."
         ) from error

@@ -40,6 +40,14 @@ class Mesh:
                 mesh_dim_names=("replicate", "shard"),
             )
 
+    def include_lone_process(self, device: torch.device) -> None:
+        """FSDP also moves weights between the host and a GPU, and needs a group for that, if only of one."""
+        if self.devices is None:
+            if not dist.is_initialized():
+                backend = "nccl" if device.type == "cuda" else "gloo"
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            self.devices = DeviceMesh.from_group(dist.new_group([0]), device.type, mesh_dim_names=("shard",))
+
     def _rows(self, width: int, transposed: bool, settings: Parallel) -> Any:
         return _own_group(dist.group.WORLD, width, transposed, settings.timeout)
 

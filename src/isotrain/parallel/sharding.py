@@ -1,20 +1,24 @@
 """The stages of sharding, on FSDP2. With one process, all of this does nothing."""
 
-import mmap
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 
 from isotrain.errors import UserError
 from isotrain.parallel import gloo
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.world import World
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -26,7 +30,10 @@ def local(tensor: Tensor) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """Gathered over the shard group; every rank must call it."""
     with torch.no_grad():
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+        if not isinstance(tensor, DTensor):
+            return tensor.detach()
+        on_device: Any = tensor.detach().to(tensor.device_mesh.device_type)  # it may be offloaded
+        return on_device.full_tensor()
 
 
 class Sharding:
@@ -35,9 +42,10 @@ class Sharding:
         # Gathering blocks in 16 bits halves the traffic. Stage 0 gathers nothing.
         self.gathers_in = compute if mesh.shards > 1 else torch.float32
         self._units: list[FSDPModule] = []
+        self._offloaded: set[FSDPModule] = set()
 
-    def apply(self, unit: nn.Module, root: bool) -> None:
-        """Shard a block, or, after all blocks, the root with what is left."""
+    def apply(self, unit: nn.Module, root: bool, offloaded: bool = False, pinned: bool = False) -> None:
+        """Shard a block, or last the root with what is left. An offloaded one's shards stay on the host."""
         if self.mesh.devices is None:
             return
         for name, parameter in unit.named_parameters():
@@ -56,8 +64,13 @@ class Sharding:
             cast_forward_inputs=False,  # it would round timesteps and rotary tables
         )
         # The root's weights are the first that the backward pass needs.
-        reshard = self.stage == 3 and self.mesh.shards > 1 and not root
-        sharded = fully_shard(unit, mesh=self.mesh.devices, reshard_after_forward=reshard, mp_policy=policy)
+        reshard = (offloaded or (self.stage == 3 and self.mesh.shards > 1)) and not root
+        place = CPUOffloadPolicy(pin_memory=pinned) if offloaded else OffloadPolicy()
+        sharded = fully_shard(
+            unit, mesh=self.mesh.devices, reshard_after_forward=reshard, mp_policy=policy, offload_policy=place
+        )
+        if offloaded:
+            self._offloaded.add(sharded)
         # Summed over all ranks, never averaged: each loss is already divided by the weight of the whole step.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
@@ -71,8 +84,9 @@ class Sharding:
         self._units.append(sharded)
 
     def before_micro_batch(self, last: bool) -> None:
-        """Only stage 3 gathers again within a step. Only stage 0 may hold whole gradients, and so reduces once."""
-        for unit in self._units:
+        """Only stage 3 gathers again within a step. Only stage 0 may hold whole gradients, and so reduces once.
+        An offloaded unit keeps nothing from one micro-batch to the next, which is how it starts out."""
+        for unit in (each for each in self._units if each not in self._offloaded):
             unit.set_reshard_after_backward(last or (self.stage == 3 and self.mesh.shards > 1), recurse=False)
             unit.set_requires_gradient_sync(last or self.mesh.shards > 1, recurse=False)
             if self.mesh.shards > 1:
@@ -90,26 +104,3 @@ class Sharding:
         finally:
             for unit in self._units:
                 unit.reshard()
-
-
-def gather_to_disk(tensors: Iterable[Tensor], world: World, scratch: Path) -> list[Tensor]:
-    """On rank 0, the whole tensors, floats in fp32, as views of a nameless file. They pass through one at a time."""
-    if not world.is_main:
-        for tensor in tensors:
-            whole(tensor)
-        return []
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        places = []
-        for tensor in tensors:
-            value = whole(tensor).to("cpu", torch.float32 if tensor.is_floating_point() else None).contiguous()
-            places.append((file.tell(), value.dtype, value.shape))
-            file.write(value.view(-1).view(torch.uint8).numpy().data)
-            file.write(bytes(64 - file.tell() % 64))
-        file.flush()
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    return [
-        torch.frombuffer(mapped, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
-        if shape.numel()
-        else torch.empty(shape, dtype=dtype)
-        for offset, dtype, shape in places
-    ]

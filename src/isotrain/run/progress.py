@@ -37,7 +37,8 @@ class StepProgress:
         seconds, tokens, flops = (sum(each[name] for each in self._recent) for name in ("seconds", "tokens", "flops"))
         left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
         line = (
-            f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  "
+            f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  {seconds / len(self._recent):.3g} s/step  "
+            f"{tokens / seconds:,.0f} tokens/s  "
             f"{flops / seconds / 1e12:.3g} TFLOP/s  {metrics['peak_bytes'] / 2**30:.1f} GiB  {left} left"
         )
         self._bar.update(self._task, completed=step, description=line)

@@ -35,8 +35,6 @@ class Decoding:
 class BuiltinTask(Task):
     #: The fields of `Decoding` that `generate` reads.
     decoding_options: tuple[str, ...]
-    #: The examples are only to be shown, so no encoder need run.
-    previewing = False
 
     @abstractmethod
     def recall(self, notes: Mapping[str, Any]) -> None:

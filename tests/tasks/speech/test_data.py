@@ -25,7 +25,8 @@ def own(manifest, tmp_path):
 
 
 def examples_of(config):
-    return builtin_task(config).examples("train")
+    (examples := builtin_task(config).examples("train")).prepare()
+    return examples
 
 
 def test_every_kind_of_source_gives_the_same_examples(job, own, tmp_path):

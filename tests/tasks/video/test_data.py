@@ -25,7 +25,8 @@ from tests.tiny import write_jsonl
 
 
 def examples_of(config):
-    return builtin_task(config).examples("train")
+    (examples := builtin_task(config).examples("train")).prepare()
+    return examples
 
 
 def rows_of(table):

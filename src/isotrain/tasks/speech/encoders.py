@@ -1,5 +1,6 @@
 """The stock audio encoders, run on one clip at a time and at its own length."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate import init_empty_weights
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -53,6 +55,21 @@ class Hearing(ABC):
             raise UserError(f"model.encoder: can't load the weights of {self.name}: {brief(error)}") from None
         if missing := set(report["missing_keys"]) - {_MASK_VECTOR}:
             raise UserError(f"model.encoder: {self.name} lacks {min(missing)}")
+        return self._encoder_of(network)
+
+    def skeleton(self) -> Any:
+        with init_empty_weights(include_buffers=False), seeded(0):
+            kind = self._class()
+            return self._encoder_of((kind.from_config if kind is AutoModel else kind)(copy.deepcopy(self.architecture)))
+
+    def working_bytes(self, samples: int) -> int:
+        """Roughly what encoding a clip holds: the weights, as stored and in fp32, and the widest layer's tensors."""
+        return 6 * sum(p.numel() for p in self.skeleton().parameters()) + 4 * self._widest_elements(samples)
+
+    @abstractmethod
+    def _widest_elements(self, samples: int) -> int: ...
+
+    def _encoder_of(self, network: Any) -> Any:
         # WavLM's SpecAugment reads this setting, which its config lacks.
         network.config.mask_feature_min_masks = getattr(network.config, "mask_feature_min_masks", 0)
         return network
@@ -93,8 +110,10 @@ class _Whisper(Hearing):
 
         return WhisperEncoder if self.architecture.architectures == ["WhisperEncoder"] else AutoModel
 
-    def load(self) -> Any:
-        network = super().load()
+    def _widest_elements(self, samples: int) -> int:
+        return 16 * self.width * min(self.frames(samples), self._window) + 8 * samples
+
+    def _encoder_of(self, network: Any) -> Any:
         encoder = getattr(network, "encoder", network)
         encoder.embed_positions.requires_grad_(False)  # a fixed table, which loading leaves trainable
         return encoder
@@ -137,6 +156,11 @@ class _Waveform(Hearing):
     def _usual_extractor(self) -> Any:
         return Wav2Vec2FeatureExtractor(do_normalize=self.architecture.feat_extract_norm == "layer")
 
+    def _widest_elements(self, samples: int) -> int:
+        layers = self.architecture
+        convolved = 4 * layers.conv_dim[0] * samples // layers.conv_stride[0]
+        return max(convolved, 4 * layers.num_attention_heads * self.frames(samples) ** 2)
+
     def frames(self, samples: int) -> int:
         return self.stride * max(1, math.ceil((1 + (samples - self._reach) / self._hop) / self.stride))
 
@@ -167,9 +191,9 @@ def open_encoder(name: str, stride: int, pad: bool) -> Hearing:
 class TrainedEncoder(nn.Module):
     """One block, whatever the count of clips and whichever layers they drop, so that all ranks gather alike."""
 
-    def __init__(self, hearing: Hearing) -> None:
+    def __init__(self, hearing: Hearing, network: Any) -> None:
         super().__init__()
-        self.hearing, self.network = hearing, hearing.load()
+        self.hearing, self.network = hearing, network
 
     @torch.compiler.disable
     def forward(self, clips: Sequence[Sequence[Tensor]], keys: Sequence[int]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isotrain.config import Config, Split
 from isotrain.data.cache import content_key
-from isotrain.data.examples import Draw, Examples, RowCounts
+from isotrain.data.examples import Draw, Examples, Needs, RowCounts
 from isotrain.data.store import Features
 from isotrain.data.tables import Row
 from isotrain.errors import UserError
@@ -81,7 +81,10 @@ class SpeechExamples(Examples):
         instructions = {each.instruction for each in self.recordings}
         self._prompts = {each: listener.words.prompt_ids("completion", listener.prompt(each)) for each in instructions}
 
-    def encode(self) -> None:
+    def needs(self) -> Needs:
+        return Needs() if self._listener.frozen is None else self._listener.frozen.needs(self.recordings)
+
+    def prepare(self) -> None:
         if self._listener.frozen is not None:
             self._features = self._listener.frozen.prepare(self.recordings, f"data.{self._split}")
 
@@ -111,10 +114,26 @@ class SpeechExamples(Examples):
     def utterance(self, draw: Draw) -> Utterance:
         recording, features = self.recordings[draw.index], self._features
         audio = self._listener.audio(recording.wave()) if features is None else [features.tensor(draw.index)]
+        return self._utterance(draw, audio)
+
+    def _silent(self, draw: Draw) -> Utterance:
+        hearing, samples = self._listener.hearing, self.recordings[draw.index].samples
+        if self._listener.frozen is None:
+            return self._utterance(draw, hearing.inputs(np.zeros(samples, np.float32)))
+        return self._utterance(draw, [torch.empty(hearing.frames(samples), hearing.width)])
+
+    def _utterance(self, draw: Draw, audio: list[Tensor]) -> Utterance:
+        recording = self.recordings[draw.index]
         utterance = self._listener.utterance(draw.key, audio, recording.samples, self._prompts[recording.instruction])
         return utterance._replace(number=draw.index, reference=recording.transcript)
 
     def batch(self, draws: Sequence[Draw]) -> SpeechBatch:
+        return self._batch(draws, list(map(self.utterance, draws)))
+
+    def sketch(self, draws: Sequence[Draw]) -> SpeechBatch:
+        return self._batch(draws, list(map(self._silent, draws)))
+
+    def _batch(self, draws: Sequence[Draw], utterances: list[Utterance]) -> SpeechBatch:
         samples, is_audio = [], []
         for draw in draws:
             (ids, targets, answer), positions = self.texts[draw.index], self.positions(draw.index)
@@ -122,4 +141,4 @@ class SpeechExamples(Examples):
             is_audio.append(torch.arange(positions + len(ids)) < positions)
         marks = torch.cat(is_audio)
         tokens = pack(samples, [draw.key for draw in draws])
-        return SpeechBatch(tokens, list(map(self.utterance, draws)), (marks.cumsum(0) - 1).where(marks, -1))
+        return SpeechBatch(tokens, utterances, (marks.cumsum(0) - 1).where(marks, -1))

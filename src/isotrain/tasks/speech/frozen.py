@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isotrain.config import Config
-from isotrain.data.store import Features, settle_caching
+from isotrain.data.examples import Needs
+from isotrain.data.store import Features, settle_caching, will_cache
 from isotrain.dropout import KeyedDropout, sample_rows
 from isotrain.parallel.world import own_device
 from isotrain.tasks.speech.encoders import Hearing
@@ -25,11 +26,20 @@ class FrozenEncoder:
         self._network: Any = None
         self._kept, self._lock = False, threading.RLock()
 
-    def prepare(self, recordings: Sequence[Recording], key: str) -> Features | None:
-        """The frames of all, from the cache; or None, and the encoder stays loaded."""
+    def _features(self, recordings: Sequence[Recording]) -> tuple[Features, int]:
+        """And how many bytes of them the cache lacks."""
         hearing = self._hearing
         features = Features([_ENCODING, hearing.identity()], [recording.digest for recording in recordings])
-        needed = 4 * hearing.width * sum(hearing.frames(recordings[item].samples) for item in features.missing())
+        return features, 4 * hearing.width * sum(hearing.frames(recordings[n].samples) for n in features.missing())
+
+    def needs(self, recordings: Sequence[Recording]) -> Needs:
+        working = self._hearing.working_bytes(max(each.samples for each in recordings))
+        cached = will_cache(self._config, needed := self._features(recordings)[1])
+        return Needs(working * bool(needed), 0, needed) if cached else Needs(kept_bytes=working)
+
+    def prepare(self, recordings: Sequence[Recording], key: str) -> Features | None:
+        """The frames of all, from the cache; or None, and the encoder stays loaded."""
+        features, needed = self._features(recordings)
         if not settle_caching(self._config, needed, key):
             self._kept = True
             self._load()  # now, not in the thread that loads batches: it seeds the global generators

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping
+from typing import Any
 
 import jiwer
 
@@ -16,10 +17,9 @@ def normalise(text: str) -> str:
 
 def error_counts(reference: str, hypothesis: str) -> dict[str, int]:
     reference, hypothesis, counts = normalise(reference), normalise(hypothesis), {}
-    for unit, edits in [
-        ("word", jiwer.process_words(reference, hypothesis)),
-        ("character", jiwer.process_characters(reference, hypothesis)),
-    ]:
+    processes: dict[str, Any] = {"word": jiwer.process_words, "character": jiwer.process_characters}
+    for unit, process in processes.items():
+        edits = process(reference, hypothesis)
         counts[f"{unit}s"] = edits.hits + edits.substitutions + edits.deletions
         counts[f"{unit}_errors"] = edits.substitutions + edits.deletions + edits.insertions
     return counts

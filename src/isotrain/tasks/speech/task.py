@@ -1,5 +1,6 @@
 """Teaching a causal language model to transcribe, through an audio encoder and a projector."""
 
+import copy
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from isotrain.tasks.speech.preview import preview
 from isotrain.tasks.speech.recordings import list_recordings
 from isotrain.tasks.speech.scoring import error_counts, error_rates
 from isotrain.tasks.text.encode import Encoder
+from isotrain.tasks.text.module import LanguageModel
 from isotrain.tasks.text.task import TextTask
 
 _ENCODER, _LANGUAGE_MODEL = "encoder", "language_model"
@@ -69,8 +71,6 @@ class SpeechTask(BuiltinTask):
         if (recordings := list_recordings(self.config.data, split, self.listener.hearing.rate, counts)) is None:
             return None
         examples = SpeechExamples(recordings, counts, self.listener, split)
-        if not self.previewing:
-            examples.encode()
         if split == "train":
             pairs = zip(examples.texts, examples.recordings, strict=True)
             self.listener.tokens_per_second = max(int(text.targets.sum()) / (each.seconds + 1) for text, each in pairs)
@@ -83,12 +83,28 @@ class SpeechTask(BuiltinTask):
         self.listener.tokens_per_second = notes["tokens_per_second"]
 
     def build(self) -> SpeechModel:
-        language, hearing = self.text.build(), self.listener.hearing
+        hearing = self.listener.hearing
+        return self._around(self.text.build(), hearing.load() if self.listener.frozen is None else None)
+
+    def skeleton(self) -> SpeechModel:
+        self.text, hearing = copy.copy(self.text), self.listener.hearing
+        model = self._around(self.text.skeleton(), hearing.skeleton() if self.listener.frozen is None else None)
+        self.max_samples = self.text.max_samples
+        self.built_bytes = self.text.built_bytes + sum(p.nbytes for p in model.projector.parameters())
+        return model
+
+    def fall_back(self, model: nn.Module) -> bool:
+        assert isinstance(model, SpeechModel)
+        self.max_samples = 1
+        return self.text.fall_back(model.language)
+
+    def _around(self, language: LanguageModel, audio_network: nn.Module | None) -> SpeechModel:
+        hearing = self.listener.hearing
         if not self._tunes_language:
             language.requires_grad_(False)
         width = language.network.get_input_embeddings().weight.shape[1]
         bridge = projector.make_projector(self.config.model, hearing.width, width, self.config.seed)
-        encoder = TrainedEncoder(hearing) if self.listener.frozen is None else None
+        encoder = None if audio_network is None else TrainedEncoder(hearing, audio_network)
         return SpeechModel(encoder, bridge, language, self.text.decode, self.config.eval.beams)
 
     def initialize(self, module: nn.Module) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from isotrain.config import RandomTokens, Split
 from isotrain.data.cache import cached, content_key
-from isotrain.data.examples import Draw, Examples, RowCounts
+from isotrain.data.examples import Draw, Examples, Needs, RowCounts
 from isotrain.data.sources import Part
 from isotrain.errors import UserError
 from isotrain.keys import derive, random_words
@@ -79,8 +79,9 @@ class CachedExamples(TextExamples):
             while group := list(islice(samples, 1024)):
                 yield _record_batch(group)
 
-        self._table, self._rows, self._digest = cached(key, _SCHEMA, prepare)
-        self.lengths, self.target_counts = (self._table[name].to_numpy() for name in ("length", "target_count"))
+        self._entry = cached(key, _SCHEMA, prepare)
+        self._table, self._rows, self._digest, _ = self._entry
+        self.lengths, self.target_counts = map(self._entry.column, ("length", "target_count"))
         if not len(self):
             limited = any("max_length" in reason for reason in self._rows.dropped)
             advice = f"; data.max_length is {settings.max_length}" if limited else ""
@@ -96,7 +97,12 @@ class CachedExamples(TextExamples):
 
     def tokens(self, index: int) -> Tokens:
         ids, targets = (self._table[name][index].values.to_numpy(zero_copy_only=False) for name in ("ids", "targets"))
-        return Tokens(ids, targets, self._table["answer"][index].as_py())
+        tokens = Tokens(ids.copy(), targets, self._table["answer"][index].as_py())
+        self._entry.release()
+        return tokens
+
+    def needs(self) -> Needs:
+        return Needs(cache_bytes=self._entry.mapping.size)
 
 
 def detect_schema(parts: list[Part], split: Split) -> str:

@@ -1,5 +1,6 @@
 """LoRA through PEFT: a new adapter, or one to go on with."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ def _stored_config(adapter: str) -> Any:
 
 def add_adapter(network: Any, settings: Lora, trained_tokens: list[int], seed: int) -> Any:
     """Put LoRA layers into `network`. The rows of `trained_tokens` in its embedding and output layer train too."""
+    if settings.adapter is not None and next(network.parameters()).is_meta:  # for the forecast
+        return get_peft_model(network, replace(_stored_config(settings.adapter), inference_mode=False))
     if settings.adapter is not None:
         return _continue_adapter(network, settings, trained_tokens)
     names = {module: name for name, module in network.named_modules()}

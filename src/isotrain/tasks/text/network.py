@@ -15,7 +15,7 @@ from isotrain.errors import UserError, brief
 from isotrain.terminal import log
 
 
-def build_network(architecture: Any, settings: Model) -> Any:
+def build_network(architecture: Any, settings: Model, empty: bool = False) -> Any:
     architecture = copy.deepcopy(architecture)
     text = architecture.get_text_config()
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -29,7 +29,7 @@ def build_network(architecture: Any, settings: Model) -> Any:
     except (ValueError, AssertionError, TypeError, KeyError, ZeroDivisionError) as error:
         raise UserError(f"model.overrides: {architecture.model_type} can't be built so: {brief(error)}") from None
     skeleton.tie_weights()
-    return _load(architecture, settings, options, skeleton) if settings.pretrained else skeleton
+    return _load(architecture, settings, options, skeleton) if settings.pretrained and not empty else skeleton
 
 
 def _load(architecture: Any, settings: Model, options: dict[str, Any], skeleton: nn.Module) -> Any:

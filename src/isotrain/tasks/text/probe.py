@@ -26,11 +26,8 @@ def choose_path(
 ) -> str | None:
     """Put the model on the fast path, or return why it stays on the plain one."""
     try:
-        _check_what_a_probe_cannot_see(model.network, longest)
+        _enter(model, longest)
         probe = _Probe(model, rehearse, longest)
-        model.use_fast_path(True)
-        if model.network.config._attn_implementation != PACKED:
-            raise Unsupported("its attention doesn't go through the attention interface of transformers")
         model.logit_map = probe.measure_logit_map(precisions[0])
         for dtype in precisions:
             probe.compare(dtype)
@@ -38,6 +35,21 @@ def choose_path(
         model.use_fast_path(False)
         return str(reason)
     return None
+
+
+def expect_path(model: LanguageModel, longest: int) -> None:
+    """As far as can be known without weights."""
+    try:
+        _enter(model, longest)
+    except Unsupported:
+        model.use_fast_path(False)
+
+
+def _enter(model: LanguageModel, longest: int) -> None:
+    _check_what_a_probe_cannot_see(model.network, longest)
+    model.use_fast_path(True)
+    if model.network.config._attn_implementation != PACKED:
+        raise Unsupported("its attention doesn't go through the attention interface of transformers")
 
 
 def _check_what_a_probe_cannot_see(network: Any, longest: int) -> None:

@@ -1,5 +1,6 @@
 """Training a causal language model of transformers on completions, conversations or plain text."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ from isotrain.tasks.text.flops import FlopCount
 from isotrain.tasks.text.module import LanguageModel
 from isotrain.tasks.text.network import build_network, grow_vocabulary, set_stop_tokens, stop_tokens
 from isotrain.tasks.text.preview import preview
-from isotrain.tasks.text.probe import choose_path
+from isotrain.tasks.text.probe import choose_path, expect_path
 from isotrain.tasks.text.tokenizer import DEFAULT_CHAT_TEMPLATE, load_tokenizer
 from isotrain.terminal import log
 from isotrain.weights import make_fresh, units
@@ -120,9 +121,31 @@ class TextTask(BuiltinTask):
             log.warning("The chat template ends replies with no special token, so generation won't stop there.")
 
     def build(self) -> LanguageModel:
-        settings = self.config.model
-        network = self._network = self._base()
-        self._flops = None
+        return self._around(self._base())
+
+    def skeleton(self) -> LanguageModel:
+        settings, architecture = self.config.model, copy.deepcopy(self.architecture)
+        grows = architecture.get_text_config().vocab_size < self.vocabulary
+        architecture.get_text_config().vocab_size = self.vocabulary
+        network = build_network(architecture, settings, empty=True)
+        if not settings.pretrained and settings.lora is not None:
+            self.built_bytes = 4 * network.num_parameters()
+        elif grows or settings.lora is not None:  # the old and the new table; or PEFT's, in fp32
+            self.built_bytes = 4 * network.get_input_embeddings().weight.numel() * (3 if grows else 1)
+        model = self._around(network)
+        if self.config.runtime.fast_path:
+            expect_path(model, self._longest or self.encoder.max_length)
+        self.max_samples = None if model.fast else 1
+        return model
+
+    def fall_back(self, model: nn.Module) -> bool:
+        assert isinstance(model, LanguageModel)
+        was_fast, self.max_samples = model.fast, 1
+        model.use_fast_path(False)
+        return was_fast
+
+    def _around(self, network: Any) -> LanguageModel:
+        settings, self._network, self._flops = self.config.model, network, None
         end_of_turn = self.encoder.chat.end_of_turn if self.schema == "chat" else self.tokenizer.eos_token_id
         if settings.lora is not None:
             from isotrain.tasks.text.lora import add_adapter

@@ -63,10 +63,13 @@ class Backbone(ABC):
         if (own := getattr(self.config, field)) != width:
             raise UserError(f"{key}: it gives {width} channels, but the model's {field} is {own}")
 
+    def skeleton(self) -> Any:
+        with init_empty_weights(include_buffers=False):
+            return self.network_class(self.config)
+
     def build(self) -> Any:
         """Parameters are on the meta device, or views of their files."""
-        with init_empty_weights(include_buffers=False):
-            network = self.network_class(self.config)
+        network = self.skeleton()
         if not self._settings.pretrained:
             return network
         name, own = str(self._settings.name), network.state_dict()

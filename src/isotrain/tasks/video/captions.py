@@ -1,5 +1,6 @@
 """Captions through a frozen T5 or CLIP text model."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ class CaptionEncoder:
             raise UserError(f"model.text_encoder: {name} has no tokenizer files")
         self._class = _CLASSES[architecture.model_type]
         text = getattr(architecture, "text_config", architecture)
+        self._architecture = text
         self.width: int = text.hidden_size
         self.max_length: int = min(max_length, getattr(text, "max_position_embeddings", max_length))
         self._network: Any = None
@@ -42,6 +44,11 @@ class CaptionEncoder:
 
     def identity(self) -> str:
         return model_digest(self.config_file)
+
+    def working_bytes(self) -> int:
+        """Its weights, as stored and in fp32."""
+        with torch.device("meta"):
+            return 6 * getattr(transformers, self._class)(copy.deepcopy(self._architecture)).num_parameters()
 
     def tokenize(self, captions: Sequence[str]) -> list[tuple[list[int], bool]]:
         """Each caption's ids, and whether it was shortened."""

@@ -15,6 +15,8 @@ from isotrain.errors import UserError, brief
 from isotrain.tasks.video.buckets import Shape
 
 _VIDEO_CLASSES = ["AutoencoderKLWan", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"]
+# How many tensors of the first layer's size an autoencoder holds at its peak, which is at the end of decoding.
+_WIDEST_TENSORS = 10
 _CLASSES = {"vae": ["AutoencoderKL", *_VIDEO_CLASSES], "vqvae": ["VQModel"]}
 
 
@@ -32,6 +34,10 @@ class Compressor:
     def latent_shape(self, shape: Shape) -> tuple[int, int, int, int]:
         frames = 1 + (shape.frames - 1) // self.time_stride
         return self.channels, frames, shape.height // self.space_stride, shape.width // self.space_stride
+
+    def working_bytes(self, shape: Shape) -> int:
+        """Roughly what encoding or decoding a clip holds."""
+        return 0
 
     def encode(self, pixels: Tensor) -> Tensor:
         return pixels
@@ -67,7 +73,8 @@ class Autoencoder(Compressor):
             raise UserError(f"model.compressor: {settings.name} holds {kind or 'no class of diffusers'}, but {known}")
         self._class, self.by_frame = getattr(diffusers, kind), kind not in _VIDEO_CLASSES
         with torch.device("meta"):
-            self.channels, self.time_stride, self.space_stride = _geometry(self._class.from_config(stored))
+            self._skeleton = self._class.from_config(stored)
+        self.channels, self.time_stride, self.space_stride = _geometry(self._skeleton)
         if stored.get("timestep_conditioning") or stored.get("in_channels", 3) % 3:
             raise UserError(f"model.compressor: {settings.name} needs other inputs than colour pixels and latents")
         self.bytes_per_element = 4 if self._quantised else 8
@@ -76,6 +83,14 @@ class Autoencoder(Compressor):
 
     def identity(self) -> str:
         return model_digest(self.config_file)
+
+    def working_bytes(self, shape: Shape) -> int:
+        settings = self._skeleton.config
+        width = settings.get("base_dim") or settings.block_out_channels[0]
+        # Wan's goes through a clip four frames at a time, and keeps two of each layer for the next four.
+        frames = 1 if self.by_frame else min(shape.frames, 8) if "base_dim" in settings else shape.frames
+        pixels = shape.height * shape.width // (settings.get("patch_size") or 1) ** 2
+        return 6 * self._skeleton.num_parameters() + 4 * _WIDEST_TENSORS * width * frames * pixels
 
     def load(self) -> None:
         with self._lock:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from isotrain.config import Config, Split
 from isotrain.data.cache import content_key
-from isotrain.data.examples import Draw, Examples, RowCounts
+from isotrain.data.examples import Draw, Examples, Needs, RowCounts
 from isotrain.data.media import Media, naming, survey
-from isotrain.data.store import Features, settle_caching
+from isotrain.data.store import THREADS, Features, settle_caching, will_cache
 from isotrain.data.video import measure_video, read_frames, retime
 from isotrain.errors import UserError
 from isotrain.keys import derive
@@ -81,13 +81,13 @@ class VideoExamples(Examples):
         if self._states is None:
             self._ids, shortened = zip(*setup.captions.tokenize(self.captions), strict=True)
         else:
-            shortened = self._states.lengths[self._row_of] > setup.max_length
+            shortened = tuple(self._states.lengths[self._row_of] > setup.max_length)
         self._rows.shortened = len({row for row, cut in zip(self._row_of, shortened, strict=True) if cut})
         self._latents: Features | None = None
         self._encoded_captions: Features | None = None
 
-    def encode(self) -> None:
-        """Run the frozen encoders into the cache and free them, or keep them at hand."""
+    def _features(self) -> tuple[Features, Features | None, int]:
+        """The latents, the captions, and how many bytes of them the cache lacks."""
         setup, compressor = self._setup, self._setup.compressor
         latents = Features([_ENCODING, "latents", compressor.identity()], self._footage_keys)
         sizes = [self._stored_elements(self.footage[item]) for item in latents.missing()]
@@ -95,6 +95,22 @@ class VideoExamples(Examples):
         if self._states is None:
             captions = Features([_ENCODING, "caption", setup.captions.identity()], list(map(content_key, self._ids)))
             needed += sum(4 * setup.captions.width * len(self._ids[item]) for item in captions.missing())
+        return latents, captions, needed
+
+    def needs(self) -> Needs:
+        setup, (_, captions, needed) = self._setup, self._features()
+        compressor = max(map(setup.compressor.working_bytes, {each.shape for each in self.footage}))
+        text = 0 if captions is None else setup.captions.working_bytes()
+        # Each thread holds a clip's pixels, whole and in pieces.
+        pixels = max(9 * math.prod(each.shape[1:]) * sum(map(len, each.pieces())) for each in self.footage)
+        if not will_cache(self._config, needed):
+            return Needs(kept_bytes=compressor + text + pixels)
+        preparing = max(text, compressor + THREADS * pixels) * bool(needed)
+        return Needs(preparing, compressor * bool(self._config.eval.samples), needed)
+
+    def prepare(self) -> None:
+        """Run the frozen encoders into the cache and free them, or keep them at hand."""
+        setup, (latents, captions, needed) = self._setup, self._features()
         if not settle_caching(self._config, needed, f"data.{self._split}"):
             setup.keep_encoders(captions=captions is not None)
             return
@@ -152,6 +168,17 @@ class VideoExamples(Examples):
 
     def batch(self, draws: Sequence[Draw]) -> list[Clip]:
         return [self._clip(draw) for draw in draws]
+
+    def sketch(self, draws: Sequence[Draw]) -> list[Clip]:
+        setup, clips = self._setup, []
+        for index in (draw.index for draw in draws):
+            shape = self.footage_of(index).shape
+            latent = torch.empty(setup.compressor.latent_shape(shape))
+            words = len(self._ids[index]) if self._states is None else self._states.lengths[self._row_of[index]]
+            caption = torch.empty(min(words, setup.max_length), setup.backbone.config.caption_channels)
+            noisy = torch.ones(latent.shape[1], dtype=torch.bool) if any(setup.diffusion.frame_masks.values()) else None
+            clips.append(Clip(Query(latent, 500, caption, noisy, shape, setup.fps), latent, latent))
+        return clips
 
     def _clip(self, draw: Draw) -> Clip:
         setup, footage = self._setup, self.footage_of(draw.index)

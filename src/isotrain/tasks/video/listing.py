@@ -40,11 +40,14 @@ class SavedStates:
                 values = pa.LargeListArray.from_arrays([0, states.size], states.ravel())
                 yield pa.record_batch([values, pa.array([len(states)], pa.int32())], schema=_STATES_SCHEMA)
 
-        self._table, _, self.digest = cached(content_key(_STATES, [p.digest for p in parts]), _STATES_SCHEMA, prepare)
-        self.lengths, self.width = self._table["tokens"].to_numpy(), self[0].shape[1]
+        self._entry = cached(content_key(_STATES, [part.digest for part in parts]), _STATES_SCHEMA, prepare)
+        self.digest, self.lengths = self._entry.digest, self._entry.column("tokens")
+        self.width = self[0].shape[1]
 
     def __getitem__(self, row: int) -> Tensor:
-        return torch.tensor(self._table["states"][row].values.to_numpy()).view(self._table["tokens"][row].as_py(), -1)
+        states = torch.tensor(self._entry.table["states"][row].values.to_numpy()).view(self.lengths[row], -1)
+        self._entry.release()
+        return states
 
 
 def _checked_states(row: Row, width: int | None) -> np.ndarray:

@@ -24,9 +24,9 @@ def by_frame(noisy: Tensor | None, where_noisy: Tensor, elsewhere: Tensor) -> Te
 
 
 class Denoiser(nn.Module):
-    def __init__(self, backbone: Backbone, objective: Objective) -> None:
+    def __init__(self, network: Any, backbone: Backbone, objective: Objective) -> None:
         super().__init__()
-        self.network: Any = backbone.build()
+        self.network: Any = network
         self.backbone, self.objective = backbone, objective
 
     def forward(self, clips: Sequence[Clip]) -> Sums:

@@ -65,8 +65,6 @@ class VideoTask(BuiltinTask):
         elif split == "train":
             settings.text_encoder = settings.text_encoder or _DEFAULT_TEXT_ENCODER
         examples = VideoExamples(listing, setup, self.config, split)
-        if not self.previewing:
-            examples.encode()
         if split == "train":
             shapes = Counter(footage.shape for footage in examples.footage)
             self._usual_shape = max(shapes, key=lambda shape: (shape.frames > 1, shapes[shape]))
@@ -82,7 +80,10 @@ class VideoTask(BuiltinTask):
         self.setup.backbone.fit("caption_channels", notes["caption_channels"], "model.name")
 
     def build(self) -> Denoiser:
-        return Denoiser(self.setup.backbone, self.setup.objective)
+        return Denoiser(self.setup.backbone.build(), self.setup.backbone, self.setup.objective)
+
+    def skeleton(self) -> Denoiser:
+        return Denoiser(self.setup.backbone.skeleton(), self.setup.backbone, self.setup.objective)
 
     def split_sequences(self, model: nn.Module, group: SequenceGroup) -> None:
         assert isinstance(model, Denoiser)

@@ -1,0 +1,164 @@
+"""The arithmetic of one process's peak memory, and of a step's time, under each choice of how to run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from isotrain.memory.trace import Footprint, Load
+
+MIB = 2**20
+Tier = Literal["none", "cpu", "disk"]
+
+# The share that the allocator holds beyond what is in use: of the heap on a CPU, and of everything on a GPU.
+_SLACK = {"cpu": 0.12, "cuda": 0.08}
+# Pages of offloaded state that are in use at once: pieces of an update, or what a sweep has not reached yet.
+_WINDOW_BYTES = 96 * MIB
+
+
+class Rates(NamedTuple):
+    """Typical ones. They only rank the choices."""
+
+    flops: float
+    #: What a micro-batch costs beside its tokens.
+    idle_tokens: int
+    bytes_moved: dict[Tier, float]
+
+
+_RATES = {
+    "cpu": Rates(1e11, 60, {"none": math.inf, "cpu": math.inf, "disk": 2e9}),
+    "cuda": Rates(3e14, 600, {"none": math.inf, "cpu": 2e10, "disk": 1.5e9}),
+}
+
+
+class Unit(NamedTuple):
+    """A block, or all that is outside the blocks. In bytes."""
+
+    #: This rank's shards.
+    weights: int
+    gradients: int
+    optimizer: int
+    #: Whole: the weights as they are gathered, their gradients in fp32, and the largest tensor in fp32.
+    gathered: int
+    whole_gradients: int
+    largest: int
+
+
+class Choice(NamedTuple):
+    micro_batch_tokens: int
+    recompute: int
+    offload: Tier
+    #: The optimizer state of each unit in turn, and after those the weights and gradients of each.
+    offload_parts: int
+
+
+class Demand(NamedTuple):
+    """What the data asks, when it is cut into micro-batches of some size."""
+
+    training: list[Footprint]
+    validation: list[Footprint]
+    batch_bytes: int
+    #: In a step, on this rank.
+    micro_batches: int
+    tokens: int
+
+
+class Breakdown(NamedTuple):
+    """In bytes, at the peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    #: Gathered or offloaded weights that are in use, and the buffers that they pass through.
+    transfers: int
+    #: The copy that a checkpoint is written from while training goes on.
+    saving: int
+    #: Code, libraries, the data's index, and the allocator's slack.
+    overhead: int
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    device: Literal["cpu", "cuda"]
+    #: The blocks, and last the root.
+    units: Sequence[Unit]
+    #: None in a lone process; 0 if nothing is sharded.
+    stage: int | None
+    base_bytes: int
+    #: For frozen encoders: before the model is built, and while it trains.
+    preparing_bytes: int
+    kept_bytes: int
+    #: What the task allocates of its model, whole, before any of it is put in its place.
+    built_bytes: int
+    flops_per_token: float
+
+    def _split(self, choice: Choice) -> tuple[Sequence[Unit], Sequence[Unit], Sequence[Unit]]:
+        """The units whose optimizer state is moved; those whose weights are moved; and those whose weights stay."""
+        moved = max(0, choice.offload_parts - len(self.units))
+        return self.units[: choice.offload_parts], self.units[:moved], self.units[moved:]
+
+    def offloaded_bytes(self, choice: Choice) -> int:
+        states, moved, _ = self._split(choice)
+        return sum(unit.optimizer for unit in states) + sum(unit.weights + unit.gradients for unit in moved)
+
+    def breakdown(self, choice: Choice, demand: Demand, saving: int = 0) -> Breakdown:
+        _, moved, staying = self._split(choice)
+        # Where the device is the host, offloading to the host moves nothing.
+        idle = choice.offload == "cpu" == self.device
+        kept, states = (self.units, self.units) if idle else (staying, self.units[choice.offload_parts :])
+        state = sum(u.weights for u in kept), sum(u.gradients for u in kept), sum(u.optimizer for u in states)
+        heap, large = np.max(
+            [each.peak(choice.recompute) for each in demand.training] + [each.peak(0) for each in demand.validation], 0
+        )
+        transfers = self._transfers(choice, moved, staying)
+        slack = _SLACK[self.device] * (heap + transfers[0] + (large + sum(state) if self.device == "cuda" else 0))
+        overhead = self.base_bytes + self.kept_bytes + int(slack)
+        on_host = self.device == "cpu"
+        found = Breakdown(
+            *state, int(heap + large) + demand.batch_bytes, int(sum(transfers)), saving * on_host, overhead
+        )
+        # Before the first step, a unit is made whole and then put in its place; and the encoders run before that.
+        largest = max(unit.largest for unit in self.units)
+        loading = state[0] + max(unit.gathered + unit.largest for unit in self.units) + self.built_bytes * on_host
+        # A checkpoint or an export passes one tensor at a time through two buffers.
+        apart = max(loading, sum(state) + 2 * largest + _WINDOW_BYTES * bool(choice.offload_parts)) + self.kept_bytes
+        if (excess := self.base_bytes + max(apart, self.preparing_bytes) - sum(found)) > 0:
+            return found._replace(transfers=found.transfers + excess)
+        return found
+
+    def headroom(self, choice: Choice, demand: Demand) -> int:
+        """The part of the peak that comes and goes, whatever the heap holds."""
+        large = max(each.peak(choice.recompute)[1] for each in demand.training)
+        return int(large + self._transfers(choice, *self._split(choice)[1:])[1])
+
+    def _transfers(self, choice: Choice, moved: Sequence[Unit], staying: Sequence[Unit]) -> Load:
+        *blocks, root = self.units
+        total = np.array([0.0, _WINDOW_BYTES * bool(choice.offload_parts)])
+        through_fsdp = self.stage is not None or (moved and (self.device == "cuda" or choice.offload == "cpu"))
+        if moved and self.device == "cpu" and choice.offload == "disk":
+            # The root's weights and gradients are read at different times, and FSDP reads neither for long.
+            in_use = [unit.weights + unit.gradients for unit in moved[: len(blocks)]]
+            total[1] += max(*in_use, root.weights * (not staying), 0)
+        if not through_fsdp:
+            return total
+        lasting = [] if self.stage == 3 else staying[:-1]
+        total[0] += sum(unit.gathered + unit.whole_gradients * (not self.stage) for unit in lasting)
+        # Two blocks are gathered at a time, through a buffer; a gradient is copied into one to be reduced.
+        block = max((unit.gathered for unit in blocks), default=0) * (3 if len(lasting) < len(blocks) else 1)
+        total[0] += block + 2 * max((unit.whole_gradients for unit in blocks), default=0)
+        total[1] += root.gathered + (root.whole_gradients if not self.stage else root.gradients)
+        return total
+
+    def seconds(self, choice: Choice, demand: Demand) -> float:
+        """Of a step."""
+        rates, (states, moved, _) = _RATES[self.device], self._split(choice)
+        again = choice.recompute / max(1, len(self.units) - 1) / 3
+        compute = self.flops_per_token * (demand.tokens + demand.micro_batches * rates.idle_tokens) * (1 + again)
+        # An update reads and writes all. A micro-batch reads the weights, and adds to the gradients.
+        traffic = 2 * self.offloaded_bytes(choice) + demand.micro_batches * sum(
+            u.weights + 2 * u.gradients for u in moved
+        )
+        return compute / rates.flops + (traffic / rates.bytes_moved[choice.offload] if states else 0)

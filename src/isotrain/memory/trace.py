@@ -1,0 +1,174 @@
+"""What a pass through a module holds, found by running it on tensors that have shapes and no memory.
+
+Of the blocks that are alike only the first runs, so a deep model takes no longer than a shallow one.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from isotrain.memory.allocator import HEAP_LIMIT_BYTES
+
+#: Bytes in small tensors, which come from the heap and stay with the process, and in large ones, which go back.
+Load = NDArray[np.float64]
+
+# Results up to this many elements are really computed, if their inputs were: masks and indices steer the code.
+_REAL_ELEMENTS = 2**18
+
+
+def load(size: float = 0) -> Load:
+    return np.array([size, 0.0] if size < HEAP_LIMIT_BYTES else [0.0, size])
+
+
+@dataclass
+class Footprint:
+    """Without the parameters and their accumulated gradients."""
+
+    #: For each block, what it keeps for the backward pass; and its output, which is all it keeps if it is recomputed.
+    saved: dict[str, Load] = field(default_factory=dict)
+    outputs: dict[str, Load] = field(default_factory=dict)
+    #: The most that is held beside what the blocks keep: after the last block; within one, counting its own; and in
+    #: the rest of the backward pass.
+    top: Load = field(default_factory=load)
+    inside: Load = field(default_factory=load)
+    bottom: Load = field(default_factory=load)
+    #: False if the module couldn't be traced, and this is a guess from the widths of its layers.
+    traced: bool = True
+
+    def peak(self, recomputed: int) -> Load:
+        kept = [(self.outputs if n < recomputed else self.saved)[name] for n, name in enumerate(self.saved)]
+        held = sum(kept, load())
+        others = held - kept[-1] if recomputed < len(kept) else held
+        return np.max([self.top + held, self.inside + others, self.bottom], axis=0)
+
+
+class Tracer(TorchDispatchMode):
+    """It takes the module over: its parameters become fake, in the types that `dtype_of` gives for their names."""
+
+    def __init__(
+        self, module: nn.Module, blocks: Mapping[str, nn.Module], dtype_of: Callable[[str, Tensor], torch.dtype]
+    ) -> None:
+        super().__init__()
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self._module, self._blocks, self._counted = module, blocks, set[int]()
+        self._live = self._peak = self._held = load()
+        self._replace_tensors(dtype_of)
+        for name, block in blocks.items():
+            block.forward = partial(self._call_block, name, block, block.forward)
+
+    def _replace_tensors(self, dtype_of: Callable[[str, Tensor], torch.dtype]) -> None:
+        def drop_gradient(parameter: Tensor) -> None:
+            parameter.grad = None
+
+        fakes: dict[Tensor, Tensor] = {}
+        everything = [*self._module.named_parameters(remove_duplicate=False), *self._module.named_buffers()]
+        for name, tensor in everything:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            if tensor not in fakes and (is_parameter or tensor.is_meta):
+                with self._fake:
+                    fake = torch.empty(tensor.shape, dtype=dtype_of(name, tensor) if is_parameter else tensor.dtype)
+                fakes[tensor] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+                if tensor.requires_grad:
+                    fakes[tensor].register_post_accumulate_grad_hook(drop_gradient)
+            owner, _, attribute = name.rpartition(".")
+            setattr(self._module.get_submodule(owner), attribute, fakes.get(tensor, tensor))
+
+    def trace(self, forward: Callable[[], Tensor]) -> Footprint:
+        """`forward` returns the loss. If that needs a gradient, the backward pass is traced too."""
+        self._footprint, self._twins = Footprint(), dict[object, tuple[str, Any]]()
+        self._phase, self._held = "inside", self._live
+        self._peak = self._start = self._live
+        with self:
+            loss = forward()
+            self._twins.clear()
+            if loss.requires_grad:
+                loss.backward()
+        self._turn("bottom", self._start)
+        return self._footprint
+
+    def _turn(self, phase: str, held: Load) -> None:
+        """End a phase. In the next, `held` is not its own."""
+        setattr(
+            self._footprint, self._phase, np.maximum(getattr(self._footprint, self._phase), self._peak - self._held)
+        )
+        self._phase, self._held, self._peak = phase, held, self._live
+
+    def _call_block(self, name: str, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        footprint, earlier = self._footprint, self._held
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.requires_grad]
+        kind = re.sub(r"\d+", "", name), bool(inputs), *((p.shape, p.requires_grad) for p in block.parameters())
+        if kind in self._twins:
+            twin, output = self._twins[kind]
+            footprint.saved[name], footprint.outputs[name] = footprint.saved[twin], footprint.outputs[twin]
+            return output
+        if inputs and not self._twins:
+            inputs[0].register_hook(lambda _: self._turn("bottom", self._start))
+        self._turn("inside", earlier)
+        before, output = self._live, forward(*args, **kwargs)
+        tensors = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
+        learns = any(x.requires_grad for x in tensors)
+        footprint.saved[name] = (self._live - before) * learns
+        footprint.outputs[name] = sum((load(x.nbytes) for x in tensors), load()) * learns
+        for tensor in [x for x in tensors if x.requires_grad][:1]:
+            tensor.register_hook(lambda _: self._turn("inside", earlier))
+        self._turn("top", earlier + footprint.saved[name])
+        self._twins[kind] = name, output
+        return output
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.rand.default and not args[0]:
+            return torch.ones(())  # LayerDrop keeps every layer
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        is_real, result = not any(isinstance(x, FakeTensor) for x in inputs), None
+        if not is_real or not (func.is_view or func._schema.is_mutable or func is torch.ops.aten.lift_fresh.default):
+            with ExitStack() as stack:
+                if is_real:  # a result whose shape depends on values can't be faked
+                    stack.enter_context(suppress(Exception))
+                with self._fake:
+                    result = func(*args, **kwargs)
+        if is_real and all(x.numel() <= _REAL_ELEMENTS for x in tree_leaves(result) if isinstance(x, Tensor)):
+            result = func(*args, **kwargs)
+        if not func.is_view and not func._schema.is_mutable:
+            known = {id(x.untyped_storage()) for x in inputs}
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in known:
+                    self._count(tensor.untyped_storage())
+        return result
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        def free(key: int, size: Load) -> None:
+            self._counted.discard(key)
+            self._live = self._live - size
+
+        if id(storage) not in self._counted:
+            self._counted.add(id(storage))
+            self._live = self._live + load(storage.nbytes())
+            self._peak = np.maximum(self._peak, self._live)
+            weakref.finalize(storage, free, id(storage), load(storage.nbytes()))
+
+
+def guess(module: nn.Module, blocks: Mapping[str, nn.Module], tokens: int, element_bytes: int) -> Footprint:
+    """For a module whose shapes depend on values. A matrix keeps about one and a half times its inputs and outputs."""
+
+    def widths(part: nn.Module) -> list[int]:
+        return [size for parameter in part.parameters() if parameter.ndim > 1 for size in parameter.shape[-2:]]
+
+    per_width = np.array([tokens * element_bytes, 0.0])
+    saved = {name: 1.5 * sum(widths(block)) * per_width for name, block in blocks.items()}
+    outputs = {name: min(widths(block), default=0) * per_width for name, block in blocks.items()}
+    largest = max((parameter.numel() for parameter in module.parameters()), default=0)
+    top = 3 * max(widths(module), default=0) * per_width + load(4 * largest)
+    return Footprint(saved, outputs, top, 2 * np.max([load(), *saved.values()], axis=0), 2 * load(4 * largest), False)
