@@ -54,7 +54,7 @@ def test_a_bad_setting_is_named(override, message):
         ("seed: 1\nseed: 2", "line 2.*duplicate key"),
         ("seed: 1\n  model: x", "line 2"),
         ("- 1", "a config is a mapping"),
-        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("seed: !!python/object/apply:os.getpid []", "can't have the tag"),
     ],
 )
 def test_a_bad_file_is_named(text, message, tmp_path):

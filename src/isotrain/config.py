@@ -133,7 +133,17 @@ class Shapes(Section):
     shapes: Count
 
 
-Source = Name | Annotated[list[Name], Field(min_length=1)] | HubData | RandomTokens | Shapes
+Files = Name | Annotated[list[Name], Field(min_length=1)]
+
+
+class Weighted(Section):
+    """One source of a mix. Its share of the samples is its share of the weights."""
+
+    source: Files | HubData
+    weight: Positive
+
+
+Source = Files | HubData | RandomTokens | Shapes | Annotated[list[Weighted], Field(min_length=1)]
 
 
 class Bucket(Section):
@@ -148,6 +158,9 @@ class Bucket(Section):
 class Data(Section):
     train: Source | None = None
     validation: Source | None = None
+    holdout: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    columns: dict[Name, Name] = {}
+    max_bad_rows: Natural = 0
     max_length: Annotated[int, Field(ge=2)] | None = None
     overlong: Literal["drop", "truncate", "error"] = "drop"
     shuffle: bool = True
@@ -161,7 +174,17 @@ class Data(Section):
     windows: Count = 4
 
     def source(self, split: Split) -> Source | None:
-        return self.train if split == "train" else self.validation
+        return self.train if split == "train" or self.holdout else self.validation
+
+    @model_validator(mode="after")
+    def _one_validation(self) -> Self:
+        if self.holdout and self.validation is not None:
+            raise ValueError("set data.validation or data.holdout, not both")
+        if self.holdout and isinstance(self.train, RandomTokens | Shapes):
+            raise ValueError("data.holdout: made-up data needs none; give data.validation in the same form")
+        if isinstance(self.validation, list) and isinstance(self.validation[0], Weighted):
+            raise ValueError("data.validation: every row counts once, so it takes a plain list and no weights")
+        return self
 
 
 class Train(Section):
@@ -193,14 +216,22 @@ class Optimizer(Section):
     clip: Amount | None = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     warmup: Natural = 0
+    warmup_shape: Literal["linear", "log"] = "linear"
+    warmup_start: Probability = 0.0
+    final_share: Probability = 0.0
+    schedule_steps: Count | None = None
+    schedule_style: Literal["transformers", "deepspeed"] = "transformers"
     groups: list[ParameterGroup] = []
 
     @model_validator(mode="after")
     def _consistent_rates(self) -> Self:
         if self.final_lr > self.lr:
             raise ValueError(f"optimizer.final_lr ({self.final_lr:g}) is above optimizer.lr ({self.lr:g})")
-        if self.final_lr and self.schedule == "constant":
-            raise ValueError("optimizer.final_lr needs optimizer.schedule linear or cosine")
+        if self.final_lr and self.final_share:
+            raise ValueError("set optimizer.final_lr or optimizer.final_share, not both")
+        for key in ("final_lr", "final_share", "schedule_steps"):
+            if getattr(self, key) and self.schedule == "constant":
+                raise ValueError(f"optimizer.{key} needs optimizer.schedule linear or cosine")
         return self
 
 
@@ -241,7 +272,7 @@ def bytes_of(size: int | str | None) -> int | None:
 class Memory(Section):
     cap: int | Name | None = None
     offload: Auto | Literal["none", "cpu", "disk"] = "auto"
-    offload_parts: Auto | Natural = "auto"
+    offload_parts: Auto | Literal["optimizer"] | Natural = "auto"
     folder: Name | None = None
     recompute: Auto | bool | Natural = "auto"
 

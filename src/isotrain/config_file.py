@@ -1,6 +1,8 @@
 """From a YAML file, a recipe's name or a mapping, plus overrides, to a checked `Config`."""
 
 import copy
+import glob
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,8 +14,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from isotrain import recipes
+from isotrain import limits, recipes
 from isotrain.config import Config, Section
+from isotrain.deepspeed import Translation
 from isotrain.errors import UserError, brief, suggest
 
 Tree = dict[str, Any]
@@ -35,11 +38,19 @@ _PATHS = [
     "memory.folder",
 ]
 # Overriding one of a pair replaces the other, so that `train.steps=10` works on a config that counts epochs.
-_ALTERNATIVES = [{"train.steps", "train.epochs"}, {"model.name", "model.type"}]
+_ALTERNATIVES = [{"train.steps", "train.epochs"}, {"model.name", "model.type"}, {"data.validation", "data.holdout"}]
 
 
-def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Read and check a config. `overrides` are `key=value` strings, as on the command line."""
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    deepspeed: str | os.PathLike[str] | None = None,
+    processes: int | None = None,
+) -> Config:
+    """Read and check a config. `overrides` are `key=value` strings, as on the command line.
+
+    `deepspeed` names a DeepSpeed config to add. Its batch size may depend on `processes`, by default torchrun's count.
+    """
     if isinstance(source, Mapping):
         tree = copy.deepcopy(dict(source))
     else:
@@ -48,7 +59,55 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         tree.setdefault("output", f"runs/{path.stem}")
         _anchor_paths(tree, path.parent)
     _apply(tree, overrides)
+    if deepspeed is not None:
+        add_deepspeed(tree, Path(deepspeed), processes)
     _anchor_paths(tree, Path.cwd())
+    return _checked(tree)
+
+
+def add_deepspeed(tree: Tree, path: Path, processes: int | None) -> None:
+    """The first rank also says what became of each key."""
+    from isotrain.terminal import say
+
+    def section(name: str) -> Tree:
+        tree[name] = {} if tree.get(name) is None else tree[name]
+        return tree[name] if isinstance(tree[name], dict) else {}
+
+    group = section("parallel").get("sequence")
+    readers = (processes or int(os.environ.get("WORLD_SIZE", "1"))) // (
+        group if type(group) is int and group > 0 else 1
+    )
+    earlier = Path(os.path.expanduser(str(tree.get("output", Config().output))), "config.yaml")  # noqa: PTH111
+    started = _checked(_read(earlier)).train.batch_size if os.path.isfile(earlier.with_name("summary.json")) else None  # noqa: PTH113
+    translation = Translation(path, max(1, readers), started)
+    for key, (value, origin) in list(translation.settings.items()):
+        values, name = section(key.partition(".")[0]), key.partition(".")[2]
+        if values.get(name, "auto") in ("auto", value):
+            values[name] = value
+        elif origin is None:
+            del translation.settings[key]
+        else:
+            raise UserError(
+                f"{key}: it is {values[name]!r} in your config, but {origin} in {path} makes it {value!r}; keep one"
+            )
+    if os.environ.get("RANK", "0") == "0":
+        say(translation.report())
+
+
+def write_translation(deepspeed: Path, processes: int, target: Path) -> None:
+    """A config to edit, with the settings of a DeepSpeed config."""
+    tree: Tree = {"task": "text", "model": {"name": None}, "data": {"train": None}}
+    add_deepspeed(tree, deepspeed, processes)
+    _checked(tree)
+    try:
+        with target.open("x", encoding="utf-8") as file:
+            file.write("# From a DeepSpeed config. Fill in model.name and data.train.\n")
+            file.write(yaml.dump({key: value for key, value in tree.items() if value}, Dumper=_Dumper, sort_keys=False))
+    except OSError as error:
+        raise UserError(f"can't write {target}: {error.strerror}") from None
+
+
+def _checked(tree: Tree) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
@@ -70,7 +129,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _locate(name: str) -> Path:
-    if Path(name).expanduser().is_file():
+    if os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113 (the Path forms raise on odd names)
         return Path(name).expanduser()
     known = recipes.available()
     if name in known:
@@ -81,15 +140,42 @@ def _locate(name: str) -> Path:
 def _read(path: Path) -> Tree:
     try:
         with path.open("rb") as file:  # as bytes, YAML itself recognises byte-order marks and UTF-16
-            tree = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
+            content = file.read(limits.CONFIG_BYTES + 1)
+        _check_yaml(content, str(path))
+        tree = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)), resolve=False)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, AssertionError) as error:
         raise UserError(f"{path}: can't be read as a config: {brief(error)}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path}: a config is a mapping of keys to values")
     return {str(key): value for key, value in tree.items()}
+
+
+def _check_yaml(content: bytes | str, place: str) -> None:
+    """Before anything is built from it: no tags, which name Python objects, and nothing that aliases blow up."""
+    if len(content) > limits.CONFIG_BYTES:
+        raise UserError(f"{place}: it is larger than the limit for a config, {limits.CONFIG_BYTES:,} bytes")
+    values, sizes, opened = 0, dict[str, int](), list[tuple[Any, int]]()
+    for event in yaml.parse(content, yaml.SafeLoader):
+        at, anchor = f"{place}, line {event.start_mark.line + 1}", getattr(event, "anchor", None)
+        if getattr(event, "tag", None) not in (None, "!", "tag:yaml.org,2002:str"):
+            raise UserError(f"{at}: a config holds plain values, so it can't have the tag {event.tag[:80]}")
+        if isinstance(event, yaml.AliasEvent):
+            values += sizes.get(str(anchor), limits.CONFIG_VALUES if anchor in dict(opened) else 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((anchor, values := values + 1))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[str(anchor)] = values - before + 1
+        values += isinstance(event, yaml.ScalarEvent)
+        if len(opened) > limits.CONFIG_DEPTH:
+            raise UserError(f"{at}: it is nested deeper than the limit, {limits.CONFIG_DEPTH} levels")
+        if values > limits.CONFIG_VALUES:
+            raise UserError(
+                f"{at}: with its aliases written out, it passes the limit of {limits.CONFIG_VALUES:,} values"
+            )
 
 
 def _apply(tree: Tree, overrides: Sequence[str]) -> None:
@@ -99,8 +185,9 @@ def _apply(tree: Tree, overrides: Sequence[str]) -> None:
         if not equals or not all(key.split(".")):
             raise UserError(f"{override}: an override has the form section.key=value")
         try:
+            _check_yaml(text, key)
             parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]), resolve=False)
-        except (yaml.YAMLError, OmegaConfBaseException):
+        except (yaml.YAMLError, OmegaConfBaseException, ValueError):
             raise UserError(f"{key}: {text!r} is not a YAML value; put text in quotes") from None
         *sections, leaf = key.split(".")
         node = tree
@@ -123,9 +210,16 @@ def _anchor_paths(tree: Tree, folder: Path) -> None:
     def anchor(value: object) -> object:
         if isinstance(value, list):
             return [anchor(item) for item in value]
+        if isinstance(value, dict) and "source" in value:
+            return value | {"source": anchor(value["source"])}
         if isinstance(value, str | os.PathLike) and str(value):
-            path = folder / os.path.expanduser(value)  # noqa: PTH111 (the Path form raises on an unknown user)
-            return str(path.absolute()) if os.path.exists(path) else str(value)  # noqa: PTH110 (or on a long name)
+            name = os.path.expanduser(value)  # noqa: PTH111 (the Path form raises on an unknown user)
+            for spelling in (name, name.replace("\\", "/")):
+                if os.path.exists(folder / spelling):  # noqa: PTH110 (or on a long name)
+                    return str((folder / spelling).absolute())
+            if "*" in name and "\0" not in name and glob.glob(name, root_dir=folder, recursive=True):  # noqa: PTH207
+                return str(Path(glob.escape(str(folder.absolute())), name))
+            return str(value)
         return value
 
     for key in _PATHS:

@@ -84,7 +84,7 @@ def test_bad_input_exits_with_2_and_one_message(override, message, job, tmp_path
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     status, _, errors = call("train", job, override)
-    assert status == 2 and errors.count("error: ") == 1 and message in errors.splitlines()[-1]
+    assert status == 2 and errors.count("error: ") == 1 and message in errors.partition("error: ")[2]
     assert not (tmp_path / "runs").exists()
 
 

@@ -21,7 +21,7 @@ def test_an_entry_is_built_once_mapped_and_never_half_there(tmp_path, monkeypatc
         cached("key", SCHEMA, prepare)
     cached("key", SCHEMA, prepare)
     allocated = pa.total_allocated_bytes()
-    table, counts, _ = cached("key", SCHEMA, prepare)
+    table, counts, *_ = cached("key", SCHEMA, prepare)
     assert pa.total_allocated_bytes() - allocated < 1000
     assert (len(built), len(table), counts.kept) == (2, 100_000, 100_000)
 

@@ -100,7 +100,8 @@ def really_allocated(config):
     """The most that the allocator had handed out during a step's passes, by torch's profiler."""
     engine, work = start(config)
     Updater(engine, 1)
-    engine._loader.batches = lambda _, ready=list(engine._loader.batches(work)): ready
+    ready = list(engine._loader.batches(work))
+    engine._loader.batches = lambda _: ready
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         engine.backward(work, 1.0)
     events = [each for each in recorded.profiler.kineto_results.events() if each.name() == "[memory]"]

@@ -18,7 +18,7 @@ from isotrain.terminal import log
 _WHAT = {"task", "seed", "model", "data", "train", "optimizer"}
 # The data is compared by content and the length in steps.
 _NOT_BY_VALUE = (
-    *("data.train", "data.validation", "data.folder", "data.max_broken"),
+    *("data.train", "data.validation", "data.folder", "data.max_broken", "data.max_bad_rows", "data.columns"),
     *("train.steps", "train.epochs", "model.trust_remote_code"),
 )
 _FOLDERS = (
@@ -96,7 +96,7 @@ def reuse_choices(config: Config, earlier: Earlier, device: str, processes: int)
     if layouts[0] != layouts[1] or processes != earlier.summary["processes"]:
         return None
     tier, parts = then.memory.offload, then.memory.offload_parts
-    moved: tuple[Tier, int] = ("none", 0) if tier == "auto" or parts == "auto" else (tier, parts)
+    moved: tuple[Tier, int] = ("none", 0) if tier == "auto" or isinstance(parts, str) else (tier, parts)
     return Choice(int(then.runtime.micro_batch_tokens), int(then.memory.recompute), *moved)
 
 
@@ -148,8 +148,8 @@ def _describe(content: Mapping[str, Any] | None) -> str:
 
 def _schedule_change(config: Config, steps: int, earlier: Earlier) -> str:
     settings, step = config.optimizer, earlier.summary["step"]
-    if settings.schedule == "constant":
-        return "The learning rate is constant, so it becomes the very run that was this long from the start."
+    if settings.schedule == "constant" or settings.schedule_steps:
+        return "The rate doesn't depend on the length, so it becomes the very run that was this long from the start."
     last = settings.lr * rate_factor(settings, step, earlier.summary["steps"])
     following = settings.lr * rate_factor(settings, step + 1, steps)
     return (

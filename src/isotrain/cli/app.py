@@ -1,14 +1,19 @@
 """The commands and their arguments."""
 
+import contextlib
+import io
 import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
 from isotrain import recipes
+
+if TYPE_CHECKING:
+    from isotrain.config import Config
 
 app = Typer(
     help="Train transformers: the same run on any layout.",
@@ -22,12 +27,22 @@ ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.lr=3e-4.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, a checkpoint or an exported model.")]
 Nproc = Annotated[int | None, Option(min=1, metavar="N", help="How many processes to start on this machine.")]
+DeepSpeed = Annotated[Path | None, Option(metavar="JSON", help="A DeepSpeed config, whose settings to add.")]
 Which = Annotated[str | None, Option(metavar="STEP|last|best", help="Take a checkpoint, not the run's model folder.")]
 Weights = Annotated[Literal["live", "ema"] | None, Option(help="Of a checkpoint. Default: ema, if the run keeps it.")]
 
 
+def _load(config: str, overrides: list[str] | None, deepspeed: Path | None, nproc: int | None) -> "Config":
+    from isotrain.config_file import load_config
+
+    if deepspeed is None or "ISOTRAIN_LAUNCHED" not in os.environ:
+        return load_config(config, overrides or [], deepspeed, None if "WORLD_SIZE" in os.environ else nproc)
+    with contextlib.redirect_stderr(io.StringIO()):  # the process that started the ranks has shown the translation
+        return load_config(config, overrides or [], deepspeed)
+
+
 @app.command()
-def train(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None) -> None:
+def train(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None, deepspeed: DeepSpeed = None) -> None:
     """Train a model. The same command again resumes.
 
     Example: isotrain train demo train.steps=20
@@ -36,7 +51,7 @@ def train(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None) 
     from isotrain.cli.ranks import is_first_rank, on_ranks
     from isotrain.terminal import say
 
-    checked = isotrain.load_config(config, overrides or [])
+    checked = _load(config, overrides, deepspeed, nproc)
 
     def command() -> None:
         isotrain.train(checked)
@@ -52,6 +67,7 @@ def verify(
     config: ConfigName,
     overrides: Overrides = None,
     nproc: Nproc = None,
+    deepspeed: DeepSpeed = None,
     steps: Annotated[int, Option(min=1, help="How many updates to compare.")] = 3,
     layers: Annotated[int | None, Option(min=1, help="Use only this many of the model's layers.")] = None,
 ) -> None:
@@ -62,7 +78,7 @@ def verify(
     import isotrain
     from isotrain.cli.ranks import is_first_rank, on_ranks
 
-    checked = isotrain.load_config(config, overrides or [])
+    checked = _load(config, overrides, deepspeed, nproc)
     if layers:
         checked.model.overrides |= {"depth" if checked.task == "video" else "num_hidden_layers": layers}
 
@@ -82,14 +98,13 @@ def plan(
     nproc: Annotated[int, Option(min=1, metavar="N", help="How many processes in all, here or elsewhere.")] = 1,
     per_host: Annotated[int | None, Option(min=1, metavar="N", help="Default: all on CPUs, 8 on GPUs.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    deepspeed: DeepSpeed = None,
 ) -> None:
     """Forecast the memory of a run, and how it would fit. Exits with 2 if it can't.
 
     Example: isotrain plan job.yaml runtime.device=cuda memory.cap=80GiB --nproc 512
     """
-    from isotrain.config_file import load_config
-
-    checked = load_config(config, overrides or [])
+    checked = _load(config, overrides, deepspeed, nproc)
     from isotrain.commands.plan import plan
     from isotrain.run.folder import to_json
 
@@ -196,11 +211,26 @@ def export(
 
 
 @app.command()
-def init(recipe: Annotated[str | None, Argument(metavar="[RECIPE]", help="The recipe to copy here.")] = None) -> None:
-    """List the built-in recipes, or copy one out to edit.
+def init(
+    recipe: Annotated[str | None, Argument(metavar="[RECIPE]", help="The recipe to copy here.")] = None,
+    deepspeed: Annotated[
+        Path | None, Option(metavar="JSON", help="Write this DeepSpeed config as one of ours.")
+    ] = None,
+    nproc: Annotated[int, Option(min=1, metavar="N", help="How many GPUs that config was for.")] = 1,
+) -> None:
+    """List the built-in recipes, copy one out to edit, or translate a DeepSpeed config.
 
     Example: isotrain init chat-lora
     """
+    if deepspeed is not None:
+        from isotrain.config_file import write_translation
+        from isotrain.errors import UserError
+
+        if recipe is not None:
+            raise UserError("--deepspeed: give it or a recipe, not both")
+        write_translation(deepspeed, nproc, target := Path(f"{deepspeed.stem}.yaml"))
+        print(f"Wrote {target}. Fill in the model and the data, then: isotrain train {shlex.quote(str(target))}")
+        return
     if recipe is None:
         for name, path in recipes.available().items():
             print(f"{name:<14}{recipes.describe(path)}")

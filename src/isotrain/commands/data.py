@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from isotrain.config import Config, Split
-from isotrain.data.cache import cache_folder, noting_keys
+from isotrain.data.cache import cache_folder, content_key, noting_keys
 from isotrain.data.examples import Examples
 from isotrain.data.order import Order
+from isotrain.data.reading import HELD_OUT
 from isotrain.errors import UserError
 from isotrain.memory.allocator import trim_heap
 from isotrain.parallel.files import share_folder
@@ -28,7 +29,27 @@ class RunData:
 
     def identity(self) -> dict[str, Any]:
         splits = {"train": self.training, "validation": self.validation}
-        return {split: each and {"examples": len(each), "digest": each.digest} for split, each in splits.items()}
+        return {split: each and {"examples": len(each), "digest": _digest(each)} for split, each in splits.items()}
+
+    def skipped(self) -> list[dict[str, str]]:
+        splits = {"train": self.training, "validation": self.validation}
+        return [
+            {"split": split, "problem": text} for split, each in splits.items() if each for text in each.rows.skipped
+        ]
+
+
+def _digest(examples: Examples) -> str:
+    return content_key(examples.digest, examples.mixture) if examples.mixture else examples.digest
+
+
+def _warn_of_overlap(training: Examples, validation: Examples) -> None:
+    held = list(validation.fingerprints())
+    seen = set(held).intersection(training.fingerprints()) if held else set()
+    if twins := [number for number, fingerprint in enumerate(held, start=1) if fingerprint in seen]:
+        log.warning(
+            f"data.validation: {len(twins):,} of its {len(held):,} examples are also in data.train, such as number "
+            f"{twins[0]}, so its metrics flatter the model."
+        )
 
 
 def list_data(task: Task, config: Config, world: World) -> RunData:
@@ -36,7 +57,9 @@ def list_data(task: Task, config: Config, world: World) -> RunData:
     training, validation = load_examples(task, "train", world), load_examples(task, "validation", world)
     if training is None:
         raise UserError("data.train: required")
-    order = Order(len(training), config.train.batch_size, config.seed, config.data.shuffle)
+    order = Order(len(training), config.train.batch_size, config.seed, config.data.shuffle, training.mixture)
+    if validation is not None:
+        world.on_main(lambda: _warn_of_overlap(training, validation))
     if config.train.steps is None:
         config.train.epochs = config.train.epochs or 1
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
@@ -83,6 +106,8 @@ def load_examples(task: Task, split: Split, world: World) -> Examples | None:
     if examples is not None:
         if not len(examples):
             raise UserError(f"data.{split}: the data set is empty")
-        report = log.warning if examples.rows.dropped or examples.rows.shortened else log.info
+        report = log.warning if set(examples.rows.dropped) - {HELD_OUT} or examples.rows.shortened else log.info
+        for problem in examples.rows.skipped[:10]:
+            log.warning(f"Skipping {problem}")
         report(f"data.{split}: {examples.rows}; {len(examples):,} examples")
     return examples

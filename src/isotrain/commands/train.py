@@ -55,7 +55,7 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
 
         steps_left = data.steps - state.summary["step"]
         world.on_main(lambda: check_room(state, folder, steps_left, data.validation is not None))
-        world.on_main(lambda: folder.begin(config, state.summary))
+        world.on_main(lambda: folder.begin(config, state.summary, data.skipped()))
         if world.is_main:
             log_to(folder.log)
         with StepProgress(state.summary["step"], data.steps) as progress:

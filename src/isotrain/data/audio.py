@@ -1,5 +1,6 @@
 """Recordings, decoded to one channel at any sample rate."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,21 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from isotrain.data.media import Broken, check_complete, opened
+from isotrain import limits
+from isotrain.data.media import Broken, check_complete, check_duration, opened
+
+Wave = NDArray[np.float32]
+
+# A decoder needs some sound before the place that is asked for.
+_RUN_UP_SECONDS = 1
 
 
 def measure_audio(path: Path) -> dict[str, Any]:
     """Decodes it all. `samples` is the length of a channel."""
     with opened(path) as container:
         stream = _stream(container)
-        samples = len(_decode(container, stream.rate))
+        if not (samples := sum(len(piece) for _, piece in _pieces(container))):
+            raise Broken("it has no samples")
         check_complete(container, stream, samples / stream.rate)
         _check_wav_length(path)
         return {"samples": samples, "rate": stream.rate, "channels": stream.channels}
@@ -25,35 +33,57 @@ def resampled_length(samples: int, rate: int, wanted_rate: int) -> int:
     return max(1, round(samples * wanted_rate / rate))
 
 
-def read_audio(path: Path, rate: int) -> NDArray[np.float32]:
-    """The mean of the channels, low-pass filtered as it is resampled."""
+def read_audio(path: Path, rate: int, span: range | None = None) -> Wave:
+    """The mean of the channels, low-pass filtered as it is resampled. `span` counts the file's own samples."""
     with opened(path) as container:
-        return _decode(container, rate)
+        own_rate, kept = _stream(container).rate, [np.empty(0, np.float32)]
+        start, stop = (span.start, span.stop) if span else (0, 2**62)
+        for place, piece in _pieces(container, start / own_rate - _RUN_UP_SECONDS):
+            if place >= stop:
+                break
+            kept.append(piece[max(0, start - place) : stop - place])
+        if not len(wave := np.concatenate(kept)):
+            raise Broken("it has no samples")
+        # The filter leaves a few samples more or fewer, and a step is planned from lengths alone.
+        length = resampled_length(len(span or wave), own_rate, rate)
+        wave = wave if rate == own_rate else _resampled(wave, own_rate, rate)
+    return np.pad(wave[:length], (0, max(0, length - len(wave))))
 
 
 def _stream(container: InputContainer) -> Any:
     if not container.streams.audio or not container.streams.audio[0].codec_context:
         raise Broken("it holds no sound")
-    return container.streams.audio[0]
+    if not 0 < (stream := container.streams.audio[0]).rate <= limits.SAMPLE_RATE:
+        raise Broken(f"its sample rate is {stream.rate:,}, and the limit is {limits.SAMPLE_RATE:,}")
+    return stream
 
 
-def _decode(container: InputContainer, rate: int) -> NDArray[np.float32]:
+def _pieces(container: InputContainer, seconds: float = 0) -> Iterator[tuple[int, Wave]]:
+    """From about `seconds` on: the number of each piece's first sample, and the piece."""
     # Not mixed down by the resampler, whose gain depends on the layout, and which leaves some channels out.
-    resampler, stream, pieces, seconds = av.AudioResampler("fltp", rate=rate), _stream(container), [], 0.0
+    to_floats, stream, place = av.AudioResampler("fltp"), _stream(container), None
+    if seconds > 0:
+        container.seek(int(seconds / stream.time_base) + (stream.start_time or 0), stream=stream)
     for frame in container.decode(stream):
-        seconds += frame.samples / frame.rate
+        if place is None:
+            ticks = (frame.pts or 0) - (stream.start_time or 0) if seconds > 0 else 0
+            place = round(ticks * stream.time_base * stream.rate)
         try:
-            pieces += [each.to_ndarray().mean(0) for each in resampler.resample(frame)]
+            pieces = [each.to_ndarray().mean(0) for each in to_floats.resample(frame)]
         except ValueError:
             raise Broken("its format changes midway") from None
-    if not seconds:
-        raise Broken("it has no samples")
-    wave = np.concatenate([np.empty(0), *pieces, *(each.to_ndarray().mean(0) for each in resampler.resample(None))])
-    if not np.isfinite(wave).all():
-        raise Broken("some of its samples are not finite")
-    # The filter leaves a few samples more or fewer, and a step is planned from lengths alone.
-    length = resampled_length(round(seconds * stream.rate), stream.rate, rate)
-    return np.pad(wave[:length], (0, max(0, length - len(wave)))).astype(np.float32)
+        for piece in pieces:
+            if frame.rate != stream.rate or not np.isfinite(piece).all():
+                raise Broken("its rate changes midway" if frame.rate != stream.rate else "some samples are not finite")
+            yield place, piece
+            check_duration((place := place + len(piece)) / stream.rate)
+
+
+def _resampled(wave: Wave, own_rate: int, rate: int) -> Wave:
+    resampler, frame = av.AudioResampler("fltp", rate=rate), av.AudioFrame.from_ndarray(wave[None], "fltp", "mono")
+    frame.sample_rate = own_rate
+    frames = [*resampler.resample(frame), *resampler.resample(None)]
+    return np.concatenate([wave[:0], *(each.to_ndarray()[0] for each in frames)], dtype=np.float32)
 
 
 def _check_wav_length(path: Path) -> None:

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from isotrain.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,21 @@ class RowCounts:
     read: int = 0
     shortened: int = 0
     dropped: dict[str, int] = field(default_factory=Counter)
+    #: What was wrong with each malformed row or broken file that was skipped.
+    skipped: list[str] = field(default_factory=list)
+
+    def skip_malformed(self, error: UserError, limit: int) -> None:
+        if self.dropped.get("malformed", 0) >= limit:
+            more = f"\nThat is one more than data.max_bad_rows, {limit:,}." if limit else ""
+            raise UserError(f"{error}{more or ' (data.max_bad_rows would skip such rows)'}") from None
+        self.dropped["malformed"] += 1
+        self.skipped.append(str(error))
+
+    def __add__(self, other: "RowCounts") -> "RowCounts":
+        dropped = Counter(self.dropped) + Counter(other.dropped)
+        return RowCounts(
+            self.read + other.read, self.shortened + other.shortened, dropped, self.skipped + other.skipped
+        )
 
     @property
     def kept(self) -> int:
@@ -46,6 +63,9 @@ class Needs(NamedTuple):
 
 class Examples(ABC):
     """Numbered examples. Sizes and weights are known without loading anything, so a step can be planned first."""
+
+    #: If they are a mix: for each source, the count of its examples, which follow those before, and its weight.
+    mixture: Sequence[tuple[int, float]] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -75,6 +95,10 @@ class Examples(ABC):
     def bucket(self, draw: Draw) -> Hashable:
         """Only examples of one bucket, such as clips of one shape, share a micro-batch. A step may mix buckets."""
         return None
+
+    def fingerprints(self) -> Iterable[Hashable]:
+        """For each example, a value that only its copies share, to find validation examples that are trained on."""
+        return ()
 
     @property
     def digest(self) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
@@ -10,11 +12,11 @@ from typing import Any, NamedTuple
 import av
 from av.container import InputContainer
 
+from isotrain import limits
 from isotrain.data.examples import RowCounts
+from isotrain.data.rows import Row
 from isotrain.data.store import Store, file_digests
-from isotrain.data.tables import Row
 from isotrain.errors import UserError
-from isotrain.terminal import log
 
 # Containers that hold their own data. A playlist or a script could make FFmpeg open other files, or URLs.
 _FORMATS = (
@@ -44,8 +46,20 @@ def named_file(row: Row, field: str, folder: Path) -> Media:
     name = row.text(field)
     if not name.strip() or "\0" in name:
         raise row.error(field, "expected the name of a file")
-    spellings = [folder / each for each in (name, name.strip(), PureWindowsPath(name.strip()).as_posix())]
-    return Media(next(filter(os.path.isfile, spellings), spellings[0]), f"{row.place}, field {field!r}")
+    if re.match(r"\s*[a-zA-Z][a-zA-Z0-9+]+://", name):
+        raise row.error(field, "it is a URL, and we open none; download the file, and name that")
+    found = next(filter(os.path.isfile, _spellings(name, folder)), folder / name)
+    return Media(found, f"{row.place}, field {row.renamed.get(field, field)!r}")
+
+
+def _spellings(name: str, folder: Path) -> Iterator[Path]:
+    """As written; as Windows or macOS may have written it; and where Common Voice keeps it."""
+    yield folder / name
+    windows = PureWindowsPath(name.strip())
+    tails = range(1, len(windows.parts)) if windows.drive else []  # its top folders aren't here
+    for path in (name.strip(), windows.as_posix(), *("/".join(windows.parts[start:]) for start in tails)):
+        yield from (folder / path, *(folder / unicodedata.normalize(form, path) for form in ("NFC", "NFD")))
+    yield folder / "clips" / name.strip()
 
 
 @contextmanager
@@ -55,7 +69,9 @@ def opened(path: Path) -> Iterator[InputContainer]:
             if not file.peek(1):
                 raise Broken("the file is empty")
             options = {"protocol_whitelist": "none", "format_whitelist": _FORMATS}
-            with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+            probing = {"max_pixels": str(limits.FRAME_PIXELS)}
+            with av.open(file, "r", options=probing, container_options=options, metadata_errors="replace") as container:
+                check_duration((container.duration or 0) / av.time_base)
                 yield container
     except av.FFmpegError as error:
         raise Broken(f"it can't be decoded ({error.strerror})") from None
@@ -69,6 +85,11 @@ def naming(media: Media) -> Iterator[None]:
         yield
     except Broken as problem:
         raise UserError(f"{media}: {problem}") from None
+
+
+def check_duration(seconds: float) -> None:
+    if seconds > limits.MEDIA_SECONDS:
+        raise Broken(f"it is longer than the limit, {limits.MEDIA_SECONDS // 3600} hours")
 
 
 def check_complete(container: InputContainer, stream: Any, seconds: float) -> None:
@@ -109,5 +130,5 @@ def survey(
         listed = "".join(f"\n  {each}" for each in broken[:10]) + ("\n  ..." if len(broken) > 10 else "")
         raise UserError(f"{len(broken):,} of the files can't be used, and data.max_broken is {limit}:{listed}")
     for each in broken:
-        log.warning(f"Skipping {each}")
+        counts.skipped.append(each)
         counts.dropped["broken file"] += 1

@@ -1,11 +1,13 @@
 """Which examples a step takes. That follows from the seed and the step number alone."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isotrain.data.examples import Draw
+from isotrain.errors import UserError
 from isotrain.keys import derive, random_words
 
 
@@ -15,9 +17,15 @@ class StepDraws(list[Draw]):
 
 
 class Order:
-    """Every example once an epoch. An epoch's last batch is short if the batch size doesn't divide the count."""
+    """Every example once an epoch. An epoch's last batch is short if the batch size doesn't divide the count.
 
-    def __init__(self, count: int, batch_size: int, seed: int, shuffle: bool) -> None:
+    In a mix, an epoch has as many draws, which the sources share by weight. Each goes through its examples in turn.
+    """
+
+    def __init__(
+        self, count: int, batch_size: int, seed: int, shuffle: bool, mixture: Sequence[tuple[int, float]] = ()
+    ) -> None:
+        self._sizes, self._quotas = [size for size, _ in mixture], _quotas(count, mixture)
         self.count, self.batch_size, self.seed, self.shuffle = count, batch_size, seed, shuffle
         self.steps_per_epoch = math.ceil(count / batch_size)
         self._latest: tuple[int, NDArray[np.int64]] | None = None
@@ -34,12 +42,34 @@ class Order:
 
     def _permutation(self, epoch: int) -> NDArray[np.int64]:
         if self._latest is None or self._latest[0] != epoch:
-            if self.shuffle:
-                order = np.argsort(random_words(derive(self.seed, "order", epoch), self.count), kind="stable")
-            else:
-                order = np.arange(self.count)
-            self._latest = epoch, order
+            self._latest = epoch, self._mixed(epoch) if self._sizes else self._shuffled(self.count, epoch)
         return self._latest[1]
+
+    def _shuffled(self, count: int, *name: int | str) -> NDArray[np.int64]:
+        if not self.shuffle:
+            return np.arange(count)
+        return np.argsort(random_words(derive(self.seed, "order", *name), count), kind="stable")
+
+    def _mixed(self, epoch: int) -> NDArray[np.int64]:
+        indices, turns = [], []
+        for source, (size, quota) in enumerate(zip(self._sizes, self._quotas, strict=True)):
+            first, skipped = divmod(epoch * quota, size)
+            passes = [self._shuffled(size, "source", source, first + n) for n in range(-(-(skipped + quota) // size))]
+            indices.append(sum(self._sizes[:source]) + np.concatenate(passes)[skipped : skipped + quota])
+            # Spread evenly over the epoch, so that any stretch of steps has the right shares too.
+            jitter = random_words(derive(self.seed, "turns", source, epoch), quota) / 2**64 if self.shuffle else 0.5
+            turns.append((np.arange(quota) + jitter) / quota)
+        return np.concatenate(indices)[np.argsort(np.concatenate(turns), kind="stable")]
+
+
+def _quotas(count: int, mixture: Sequence[tuple[int, float]]) -> list[int]:
+    weights = np.cumsum([0, *(weight for _, weight in mixture)])
+    quotas = np.diff(np.round(count * weights / (weights[-1] or 1))).astype(int).tolist()
+    for number, ((size, _), quota) in enumerate(zip(mixture, quotas, strict=True)):
+        if not size or not quota:
+            problem = "its weight is too small to give it a sample in an epoch" if size else "no example is left of it"
+            raise UserError(f"data.train.{number}: {problem}")
+    return quotas
 
 
 def validation_draws(indices: range, seed: int) -> list[Draw]:

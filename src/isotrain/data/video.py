@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from isotrain.data.media import Broken, check_complete, opened
+from isotrain import limits
+from isotrain.data.media import Broken, check_complete, check_duration, opened
 
 # Containers round their timestamps, Matroska to milliseconds.
 _ROUNDING_SECONDS = 1e-3
@@ -31,10 +32,13 @@ def measure_video(path: Path) -> dict[str, Any]:
             shape = shape or _shown_size(frame, stream)
             starts.append(len(starts) * period if frame.pts is None else frame.time)
             last = float(frame.duration * stream.time_base) if frame.duration else period
+            check_duration(abs(starts[-1] - starts[0]) + last)
         if shape is None:
             raise Broken("it has no frames")
         starts.sort()  # frames leave the decoder in order, but AVI labels them in the order of their packets
         times = [start - starts[0] for start in [*starts, starts[-1] + last]]
+        if times[-2] < (declared := float((stream.duration or 0) * (stream.time_base or 0))) < times[-1]:
+            times[-1] = declared  # reordered frames carry each other's durations
         if len(starts) > 1 or stream.frames > 1:
             check_complete(container, stream, times[-1] + (0 if stream.duration else starts[0]))
         return {"height": shape[0], "width": shape[1], "times": times}
@@ -66,8 +70,11 @@ def read_frames(path: Path, numbers: Sequence[int], size: tuple[int, int] | None
 
 
 def _stream(container: InputContainer) -> Any:
-    if not container.streams.video:
+    if not container.streams.video or not (decoder := container.streams.video[0].codec_context):
         raise Broken("it holds no video")
+    if not 0 < decoder.width * decoder.height <= limits.FRAME_PIXELS:
+        raise Broken(f"it can't be decoded, or its frames have more than the limit, {limits.FRAME_PIXELS:,} pixels")
+    decoder.options = {"max_pixels": str(limits.FRAME_PIXELS)}  # a later frame may be larger
     return container.streams.video[0]
 
 

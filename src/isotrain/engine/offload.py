@@ -31,7 +31,8 @@ class Offload:
     def __init__(self, settings: Memory, device: torch.device, blocks: Sequence[str], heap_limit: int | None) -> None:
         self.tier, self.guard = settings.offload, HeapGuard(heap_limit)
         self._numbers, self.root = {name: number for number, name in enumerate(blocks)}, len(blocks)
-        asked = 2 * (self.root + 1) if settings.offload_parts == "auto" else settings.offload_parts
+        named: dict[int | str, int] = {"auto": 2 * (self.root + 1), "optimizer": self.root + 1}
+        asked = named.get(settings.offload_parts) or int(settings.offload_parts)
         self.parts = asked if self.tier in ("cpu", "disk") else 0
         #: FSDP brings weights to the device, and their gradients back. A CPU computes on a mapped file where it is.
         self.through_fsdp = self.moves(0, "weights") and (self.tier == "cpu" or device.type != "cpu")

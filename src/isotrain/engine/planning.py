@@ -127,7 +127,7 @@ class Planner:
             raise UserError("model.freeze: nothing is left to train")
         if memory.recompute != "auto" and memory.recompute > blocks:
             raise UserError(f"memory.recompute: the model has {blocks} blocks to recompute")
-        if memory.offload_parts != "auto" and memory.offload_parts > 2 * len(self.sketch.units):
+        if isinstance(memory.offload_parts, int) and memory.offload_parts > 2 * len(self.sketch.units):
             raise UserError(f"memory.offload_parts: the model has {2 * len(self.sketch.units)} parts")
 
     @property
@@ -150,8 +150,9 @@ class Planner:
         if memory.offload == "none":
             return [("none", 0)]
         usual: list[Tier] = ["disk"] if self.machine.device == "cpu" else ["cpu", "disk"]
+        asked = memory.offload_parts
         tiers = usual if memory.offload == "auto" else [memory.offload]
-        counts = list(range(every + 1)) if memory.offload_parts == "auto" else [memory.offload_parts]
+        counts = list(range(every + 1)) if asked == "auto" else [every // 2 if asked == "optimizer" else asked]
         if memory.offload != "auto" and memory.offload_parts == "auto" and (memory.cap is None or self._idle_tier):
             counts = [every]
         return list(

@@ -6,13 +6,21 @@ from isotrain.config import Optimizer
 
 
 def rate_factor(settings: Optimizer, step: int, steps: int) -> float:
-    """The share of the peak rate at update `step`, counted from 1. The curves are those of transformers."""
-    done = step - 1
-    if done < settings.warmup:
-        return done / settings.warmup
+    """The share of the peak rate at update `step`, counted from 1. The curves are transformers' or DeepSpeed's."""
+    done, warmup, end = step - 1, settings.warmup, settings.schedule_steps or steps
+    late = settings.schedule_style == "deepspeed"
+    if late:  # its scheduler first moves after update 1; but its cosine starts at 0, and then runs a step ahead
+        if not done and settings.schedule == "cosine":
+            return 0.0
+        done, warmup = max(0, done - 1), max(2, warmup)
+    if done < warmup:
+        risen = done / warmup if settings.warmup_shape == "linear" else math.log(done + 1) / math.log(max(2, warmup))
+        return settings.warmup_start + (1 - settings.warmup_start) * risen
     if settings.schedule == "constant":
         return 1.0
-    progress = (done - settings.warmup) / (steps - settings.warmup)
+    progress = (
+        min(1, (done - warmup + (late and settings.schedule == "cosine")) / (end - warmup)) if end > warmup else 1
+    )
     remaining = 1 - progress if settings.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    floor = settings.final_lr / settings.lr if settings.lr else 0.0
+    floor = settings.final_lr / settings.lr if settings.final_lr else settings.final_share
     return floor + (1 - floor) * remaining

@@ -24,6 +24,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    os.environ["ISOTRAIN_LAUNCHED"] = "1"
     logging.disable(logging.ERROR)  # the rank that failed has said why; the agent would only bury that
     config = LaunchConfig(
         min_nodes=1,

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -99,7 +99,7 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"output: can't write to {self.path}: {error.strerror}") from None
 
-    def begin(self, config: Config, summary: Mapping[str, Any]) -> None:
+    def begin(self, config: Config, summary: Mapping[str, Any], skipped: Sequence[Mapping[str, str]]) -> None:
         """Start or go on after `summary["step"]`: what an earlier attempt recorded beyond that step goes."""
         if not self._lock.is_locked:
             self._take_lock()
@@ -107,6 +107,8 @@ class RunFolder:
                 raise UserError(f"output: another process has trained in {self.path} meanwhile")
         self.write_summary(summary)
         self._replace(self.config, dump_config(config))
+        if skipped:
+            self._replace(self.path / "skipped.jsonl", "".join(to_json(line) + "\n" for line in skipped))
         for path in (self.metrics, self.samples):
             if path.exists():
                 lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)

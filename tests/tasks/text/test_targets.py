@@ -8,9 +8,10 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from isotrain import UserError
 from isotrain.config import Data
 from isotrain.data.examples import RowCounts
-from isotrain.data.tables import Row
+from isotrain.data.rows import Row
 from isotrain.tasks import builtin_task
 from isotrain.tasks.text.encode import Encoder
+from isotrain.tasks.text.schemas import detect
 from isotrain.tasks.text.tokenizer import DEFAULT_CHAT_TEMPLATE
 from tests.running import configure
 from tests.tiny import BOS, EOS, make_rows, make_tokenizer, write_jsonl
@@ -39,7 +40,8 @@ def chat_tokenizer(template):
 
 def encoded(tokenizer, schema, rows, **settings):
     encoder, counts = Encoder(tokenizer, Data(**{"max_length": 1000} | settings), len(tokenizer)), RowCounts()
-    return list(encoder.encode(schema, [Row("here", row, list(row)) for row in rows], counts)), counts
+    rows, counts.read = [Row("here", row, list(row)) for row in rows], len(rows)
+    return list(encoder.encode(schema, [encoder.mark(schema, detect(row).apply(row)) for row in rows], counts)), counts
 
 
 def targets(tokenizer, sample):
@@ -145,7 +147,7 @@ def test_conversations_without_a_reply_are_counted():
 @pytest.mark.parametrize(
     ("messages", "field"),
     [
-        ([{"role": "gpt", "content": "a"}], r"messages\[0\].role"),
+        ([{"role": "robot", "content": "a"}], r"messages\[0\].role"),
         ([{"role": "user", "content": "a"}, {"role": "assistant"}], r"messages\[1\].content"),
         ("hello", "messages"),
     ],

@@ -13,13 +13,13 @@ from torch import Tensor
 from isotrain.config import Config, Split
 from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Examples, Needs, RowCounts
+from isotrain.data.rows import Row
 from isotrain.data.store import Features
-from isotrain.data.tables import Row
 from isotrain.errors import UserError
 from isotrain.tasks.speech.encoders import Hearing
 from isotrain.tasks.speech.frozen import FrozenEncoder
 from isotrain.tasks.speech.module import SpeechBatch, Utterance
-from isotrain.tasks.speech.recordings import Recording
+from isotrain.tasks.speech.recordings import Listing, Recording
 from isotrain.tasks.text.batch import Tokens, pack
 from isotrain.tasks.text.encode import Encoder
 
@@ -58,7 +58,8 @@ class Listener:
 
 
 class SpeechExamples(Examples):
-    def __init__(self, recordings: list[Recording], counts: RowCounts, listener: Listener, split: Split) -> None:
+    def __init__(self, listing: Listing, listener: Listener, split: Split) -> None:
+        recordings, counts, weights = listing
         self._listener, self._rows, self._split = listener, counts, split
         self.recordings: list[Recording] = []
         self.texts: list[Tokens] = []
@@ -68,7 +69,10 @@ class SpeechExamples(Examples):
             Row(each.media.place, {"prompt": listener.prompt(each.instruction), "completion": each.transcript}, [])
             for each in recordings
         )
-        for recording, text in zip(recordings, listener.words.encode("completion", rows, RowCounts()), strict=True):
+        texts = listener.words.encode(
+            "completion", (listener.words.mark("completion", row) for row in rows), RowCounts()
+        )
+        for recording, text in zip(recordings, texts, strict=True):
             if (length := listener.positions(recording.samples) + len(text.ids)) <= (settings.max_length or length):
                 self.recordings.append(recording)
                 self.texts.append(text)
@@ -78,6 +82,7 @@ class SpeechExamples(Examples):
                 counts.dropped["longer than data.max_length"] += 1
         if not self.recordings:
             raise UserError(f"data.{split}: no example is left: {counts}; data.max_length is {settings.max_length}")
+        self.mixture = [(sum(each.source == n for each in self.recordings), weight) for n, weight in enumerate(weights)]
         instructions = {each.instruction for each in self.recordings}
         self._prompts = {each: listener.words.prompt_ids("completion", listener.prompt(each)) for each in instructions}
 
@@ -101,6 +106,9 @@ class SpeechExamples(Examples):
         encoder = self._listener.frozen and self._listener.hearing.identity()
         texts = [content_key(text.ids.tolist(), text.answer) for text in self.texts]
         return content_key(encoder, [each.digest for each in self.recordings], texts)
+
+    def fingerprints(self) -> list[str]:
+        return [each.digest for each in self.recordings]
 
     def positions(self, index: int) -> int:
         return self._listener.positions(self.recordings[index].samples)

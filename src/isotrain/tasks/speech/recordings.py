@@ -1,26 +1,41 @@
 """The recordings and transcripts that a source lists, each file checked by decoding it."""
 
 import hashlib
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from isotrain.config import Data, Split
-from isotrain.data.audio import measure_audio, read_audio, resampled_length
-from isotrain.data.cache import cache_folder
+from isotrain.config import Config, Split
+from isotrain.data.audio import Wave, measure_audio, read_audio, resampled_length
+from isotrain.data.cache import cache_folder, content_key
+from isotrain.data.corpora import speech_folder
 from isotrain.data.examples import RowCounts
 from isotrain.data.media import Media, named_file, naming, survey
-from isotrain.data.sources import open_source
-from isotrain.data.tables import Row
+from isotrain.data.reading import Reading
+from isotrain.data.rows import BadRow, Row, shown
+from isotrain.data.sources import Part
 from isotrain.errors import UserError
+from isotrain.terminal import log
 
-_FILES = ("source", "audio", "audio_filepath", "path", "file_name", "file")
+_FILES = ("source", "audio", "audio_filepath", "path", "file_name", "file", "wav")
 _TRANSCRIPTS = ("target", "text", "sentence", "transcription", "transcript")
-_KEYS, _INSTRUCTIONS = ("key", "id"), ("instruction", "prompt")
-_SURVEY = "audio survey 1"  # raise it when the same file should give other measurements
+_KEYS, _INSTRUCTIONS, _TIMES = ("key", "id"), ("instruction", "prompt"), ("offset", "duration", "end")
+_SURVEY = "audio survey 2"  # raise it when the same file should give other measurements
+# Manifests round their times.
+_OVERRUN_SECONDS = 0.1
+
+
+class _Listed(NamedTuple):
+    key: str
+    media: Media
+    transcript: str
+    instruction: str | None
+    source: int
+    #: In seconds, if it is a part of the file.
+    start: float | None
+    end: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,10 @@ class Recording:
     media: Media
     transcript: str
     instruction: str | None
+    #: The number of its source in a mix.
+    source: int
+    #: In the file's own samples, if it is a part of it.
+    span: range | None
     digest: str
     #: At `rate`, the model's.
     samples: int
@@ -38,37 +57,84 @@ class Recording:
     def seconds(self) -> float:
         return self.samples / self.rate
 
-    def wave(self) -> NDArray[np.float32]:
+    def wave(self) -> Wave:
         with naming(self.media):
-            return read_audio(self.media.path, self.rate)
+            return read_audio(self.media.path, self.rate, self.span)
 
 
-def list_recordings(settings: Data, split: Split, rate: int, counts: RowCounts) -> list[Recording] | None:
-    if (source := settings.source(split)) is None:
+class Listing(NamedTuple):
+    recordings: list[Recording]
+    counts: RowCounts
+    #: Of the sources of a mix.
+    weights: list[float]
+
+
+def list_recordings(config: Config, split: Split, rate: int) -> Listing | None:
+    if (settings := config.data).source(split) is None:
         return None
-    parts, listed = open_source(source, split), []
-    for part in parts:
-        for row in part.rows(_FILES + _TRANSCRIPTS + _KEYS + _INSTRUCTIONS):
-            media = _audio_of(row, Path(settings.folder or part.folder))
-            key = _optional(row, _KEYS) or media.path.stem
-            listed.append((key, media, row.text(row.first_of(_TRANSCRIPTS)), _optional(row, _INSTRUCTIONS)))
-    if not listed:
-        raise UserError(f"data.{split}: {parts[0].name} is empty: it has no rows")
-    counts.read = len(listed)
-    usable = survey([media for _, media, *_ in listed], measure_audio, _SURVEY, settings.max_broken or 0, counts)
-    return [
-        Recording(*listed[number], digest, resampled_length(facts["samples"], facts["rate"], rate), rate)
-        for number, digest, facts in usable
-    ]
+    reading, counts = (
+        Reading(config, split, _FILES + _TRANSCRIPTS + _KEYS + _INSTRUCTIONS + _TIMES, speech_folder),
+        RowCounts(),
+    )
+    for part in reading.parts:
+        reading.require(first := reading.first_row(part), {"audio": _FILES, "text": _TRANSCRIPTS})
+        log.info(f"data.{split}: {part.name} is {_layout_of(part, first)}")
+
+    def parse(row: Row, part: Part) -> _Listed:
+        media = _audio_of(row, Path(settings.folder or part.folder))
+        texts = row.optional_text(_KEYS) or media.path.stem, media, row.text(row.first_of(_TRANSCRIPTS))
+        start, duration, end = (_seconds(row, name) if "offset" in row.values else None for name in _TIMES)
+        end = math.inf if start is None else end if end is not None else start + (duration or math.inf)
+        return _Listed(*texts, row.optional_text(_INSTRUCTIONS), part.source, start, end)
+
+    listed, recordings = list(reading.parsed(reading.parts, parse, counts)), []
+    usable = survey([each.media for each in listed], measure_audio, _SURVEY, settings.max_broken or 0, counts)
+    for number, digest, facts in usable:
+        try:
+            span = _span(listed[number], facts["samples"], facts["rate"])
+        except BadRow as error:
+            counts.skip_malformed(error, settings.max_bad_rows)
+            continue
+        samples = resampled_length(len(span) if span else facts["samples"], facts["rate"], rate)
+        digest = content_key(digest, span.start, span.stop) if span else digest
+        recordings.append(Recording(*listed[number][:5], span, digest, samples, rate))
+    return Listing(recordings, counts, reading.weights)
 
 
-def _optional(row: Row, fields: tuple[str, ...]) -> str | None:
-    return next((row.text(field) for field in fields if row.values.get(field) not in (None, "")), None)
+def _layout_of(part: Part, first: Row) -> str:
+    if Path(part.name).is_dir() and first.place.startswith(part.name) and ".arrow" not in first.place:
+        return "a Kaldi folder" if Path(part.name, "wav.scp").is_file() else "a LibriSpeech folder"
+    audio, text = (first.renamed.get(name, name) for name in map(first.first_of, (_FILES, _TRANSCRIPTS)))
+    known = {("audio_filepath", "text"): "a NeMo manifest", ("path", "sentence"): "a Common Voice table"}
+    return f"{known.get((audio, text), 'a manifest')}, with recordings in {audio} and transcripts in {text}"
+
+
+def _seconds(row: Row, field: str) -> float | None:
+    if (value := row.values.get(field)) in (None, ""):
+        return None
+    try:
+        if 0 <= (seconds := float(value)) < 1e9 and not isinstance(value, bool):
+            return seconds
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise row.error(field, f"expected seconds, such as 1.5, got {shown(value)}")
+
+
+def _span(listed: _Listed, samples: int, rate: int) -> range | None:
+    if listed.start is None:
+        return None
+    span = range(round(listed.start * rate), round(min(samples, listed.end * rate)))
+    if not span or samples / rate + _OVERRUN_SECONDS < listed.end < math.inf:
+        raise BadRow(
+            f"{listed.media}: it lasts {samples / rate:.2f} s, so it has no {listed.start:g} to {listed.end:g} s"
+        )
+    return None if len(span) == samples else span
 
 
 def _audio_of(row: Row, folder: Path) -> Media:
     # Hub data sets have `source` or `path` columns that say where the sound in their audio column came from.
-    field = next((name for name in _FILES if isinstance(row.values.get(name), dict)), None) or row.first_of(_FILES)
+    field = row.find([name for name in _FILES if name in row.renamed or isinstance(row.values.get(name), dict)])
+    field = field or row.first_of(_FILES)
     if not isinstance(value := row.values[field], dict):
         return named_file(row, field, folder)
     if not isinstance(content := value.get("bytes"), bytes):

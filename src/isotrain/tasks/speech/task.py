@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from isotrain.config import Config, Data, Split
 from isotrain.data.audio import read_audio
-from isotrain.data.examples import Draw, Examples, RowCounts
+from isotrain.data.examples import Draw, Examples
 from isotrain.data.media import Media, naming
 from isotrain.errors import UserError
 from isotrain.parallel.sequence import SequenceGroup
@@ -67,10 +67,9 @@ class SpeechTask(BuiltinTask):
             self.recall(notes.learnt)
 
     def examples(self, split: Split) -> SpeechExamples | None:
-        counts = RowCounts()
-        if (recordings := list_recordings(self.config.data, split, self.listener.hearing.rate, counts)) is None:
+        if (listing := list_recordings(self.config, split, self.listener.hearing.rate)) is None:
             return None
-        examples = SpeechExamples(recordings, counts, self.listener, split)
+        examples = SpeechExamples(listing, self.listener, split)
         if split == "train":
             pairs = zip(examples.texts, examples.recordings, strict=True)
             self.listener.tokens_per_second = max(int(text.targets.sum()) / (each.seconds + 1) for text, each in pairs)

@@ -39,7 +39,7 @@ class Chat:
         """The rendered text, and the character span of each reply with the token that ends it."""
         text, spans = self.render(messages, tools=tools), [(0, 0)]
         for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
+            if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
             marked = [*messages[:turn], {"role": "assistant", "content": _MARK}, *messages[turn + 1 :]]
             before, mark, after = self.render(marked, tools=tools).partition(_MARK)

@@ -1,9 +1,7 @@
 """From rows to token sequences with their targets marked."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -12,33 +10,12 @@ from jinja2 import TemplateError
 
 from isotrain.config import Data
 from isotrain.data.examples import RowCounts
-from isotrain.data.tables import Row
+from isotrain.data.rows import Row
 from isotrain.errors import UserError, brief
 from isotrain.tasks.text.batch import Tokens
-from isotrain.tasks.text.chat import Chat, Message
+from isotrain.tasks.text.chat import Chat
 
-COLUMNS = ("prompt", "completion", "label", "messages", "tools", "text")
-# A schema's name, and the columns that show it, in order of preference.
-_SCHEMAS = [
-    ("chat", {"messages"}),
-    ("completion", {"prompt", "completion"}),
-    ("completion", {"prompt", "label"}),
-    ("text", {"text"}),
-]
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_ROWS_AT_ONCE = 256
-
-
-def schema_of(row: Row) -> str:
-    for name, columns in _SCHEMAS:
-        if columns <= set(row.values) and (name != "text" or "prompt" not in row.values):
-            return name
-    if "prompt" in row.values:
-        raise row.error("completion", f"missing, and so is 'label' (this row has: {', '.join(row.columns)})")
-    raise UserError(
-        f"{row.place}: expected the columns prompt with completion or label, or messages, or text; "
-        f"found {', '.join(row.columns) or 'none'}"
-    )
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**19
 
 
 class _Marked(NamedTuple):
@@ -47,6 +24,8 @@ class _Marked(NamedTuple):
     row: Row
     text: str
     spans: list[tuple[int, int]]
+    #: The answer is an empty cell, as in a sheet's row of units or totals.
+    blank: bool = False
 
 
 class Encoder:
@@ -62,11 +41,18 @@ class Encoder:
         except (TemplateError, ValueError) as error:
             raise UserError(f"data.chat_template: the template fails on a question and a reply: {error}") from None
 
-    def encode(self, schema: str, rows: Iterable[Row], counts: RowCounts) -> Iterator[Tokens]:
+    def mark(self, schema: str, row: Row) -> _Marked:
+        """`row` has the plain fields of its kind."""
         if schema == "text":
-            return self._blocks(self._tokenise((self._document(row) for row in rows), counts, finish=True), counts)
-        marked = map(self._conversation if schema == "chat" else self._completion, rows)
-        return self._fitted(self._tokenise(marked, counts, finish=schema != "chat"), counts)
+            return _Marked(row, row.text("text"), [])
+        if schema == "chat":
+            return self._conversation(row)
+        text = (prompt := row.text("prompt")) + row.text("completion")
+        return _Marked(row, text, [(len(prompt), len(text))], row.from_cells and not text[len(prompt) :].strip())
+
+    def encode(self, schema: str, texts: Iterable[_Marked], counts: RowCounts) -> Iterator[Tokens]:
+        tokenised = self._tokenise(texts, finish=schema != "chat")
+        return self._blocks(tokenised, counts) if schema == "text" else self._fitted(tokenised, counts)
 
     def prompt_ids(self, schema: str, prompt: str) -> list[int]:
         """A prompt as training would have tokenised it."""
@@ -79,31 +65,23 @@ class Encoder:
         # In training, a final space belonged to the first token of the answer.
         return (ids if continued[: len(ids)] == ids else stripped) or [self.tokenizer.eos_token_id]
 
-    def _document(self, row: Row) -> _Marked:
-        return _Marked(row, row.text("text"), [])
-
-    def _completion(self, row: Row) -> _Marked:
-        prompt = row.text("prompt")
-        text = prompt + row.text("label" if "label" in row.values and "completion" not in row.values else "completion")
-        return _Marked(row, text, [(len(prompt), len(text))])
-
     def _conversation(self, row: Row) -> _Marked:
-        messages = _structured(row, "messages", row.required("messages"))
-        if not isinstance(messages, list):
-            raise row.error("messages", "expected a list of objects with role and content")
-        checked = [_message(row, f"messages[{turn}]", message) for turn, message in enumerate(messages)]
-        if not checked:
+        if not (messages := row.values["messages"]):
             return _Marked(row, "", [])
         try:
-            return _Marked(row, *self.chat.replies(checked, _structured(row, "tools", row.values.get("tools") or None)))
-        except (TemplateError, TypeError, ValueError) as error:
+            text, spans = self.chat.replies(messages, row.values.get("tools"))
+        except Exception as error:  # a template is a program, and may raise anything on a value that it didn't expect
             raise row.error("messages", f"the chat template refuses it: {brief(error)}") from None
+        for call in (call for message in messages for call in message.get("tool_calls", [])):
+            if call["function"]["name"] not in text:
+                raise row.error("messages", "the chat template leaves tool calls out; give a data.chat_template")
+        blank = row.from_cells and not (messages[-1]["content"].strip() or "tool_calls" in messages[-1])
+        return _Marked(row, row.checked_text("messages", text), spans, blank)
 
-    def _tokenise(self, texts: Iterator[_Marked], counts: RowCounts, finish: bool) -> Iterator[tuple[_Marked, Tokens]]:
+    def _tokenise(self, texts: Iterable[_Marked], finish: bool) -> Iterator[tuple[_Marked, Tokens]]:
         """With `finish`, the tokenizer adds its special tokens and one EOS follows; a chat template has its own."""
         eos, offsets = self.tokenizer.eos_token_id, self.tokenizer.is_fast
-        while group := list(islice(texts, _ROWS_AT_ONCE)):
-            counts.read += len(group)
+        for group in _groups(texts):
             encoded = self.tokenizer(
                 [marked.text for marked in group],
                 add_special_tokens=finish,
@@ -119,6 +97,10 @@ class Encoder:
                     bounds = self._bounds_by_prefixes(ids, marked, finish)
                 if finish and ids[-1:] != [eos]:
                     ids = [*ids, eos]
+                if not marked.row.opens and ids[0] == self.tokenizer.bos_token_id:
+                    ids = ids[1:]
+                if not marked.row.closes:
+                    ids = ids[:-1]
                 if max(ids, default=0) >= self.vocabulary:
                     raise UserError(
                         f"{marked.row.place}: token {max(ids)} is outside the model's vocabulary of {self.vocabulary}; "
@@ -149,7 +131,9 @@ class Encoder:
     def _fitted(self, samples: Iterable[tuple[_Marked, Tokens]], counts: RowCounts) -> Iterator[Tokens]:
         limit = self.max_length
         for marked, (ids, targets, answer) in samples:
-            if not targets.any():
+            if marked.blank:
+                counts.dropped["the answer's cell is empty"] += 1
+            elif not targets.any():
                 counts.dropped["nothing to predict"] += 1
             elif len(ids) <= limit:
                 yield Tokens(ids, targets, answer)
@@ -169,7 +153,7 @@ class Encoder:
 
         rest = ending = np.empty(0, dtype=np.int32)
         for marked, tokens in documents:
-            if not marked.text.strip():
+            if not marked.text.strip() and marked.row.opens and marked.row.closes:
                 counts.dropped["empty text"] += 1
                 continue
             rest = np.concatenate([rest, tokens.ids])
@@ -195,21 +179,12 @@ def _past(ends: Any, end: int) -> int:
     return inside if inside and ends[inside - 1] == end else inside + 1
 
 
-def _structured(row: Row, field: str, value: object) -> Any:
-    """A table holds lists as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise row.error(field, "expected a list, got text that is not JSON") from None
-
-
-def _message(row: Row, field: str, message: object) -> Message:
-    if not isinstance(message, dict):
-        raise row.error(field, "expected an object with role and content")
-    if message.get("role") not in _ROLES:
-        raise row.error(f"{field}.role", f"expected one of {', '.join(_ROLES)}, got {message.get('role')!r}")
-    given = {key: value for key, value in message.items() if value is not None}  # Parquet fills absent keys with null
-    content = given.get("content", "" if "tool_calls" in given else None)
-    return given | {"content": row.checked_text(f"{field}.content", content)}
+def _groups(texts: Iterable[_Marked]) -> Iterator[list[_Marked]]:
+    group, size = [], 0
+    for marked in texts:
+        group.append(marked)
+        if (size := size + len(marked.text)) >= _CHARACTERS_AT_ONCE or len(group) == _ROWS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

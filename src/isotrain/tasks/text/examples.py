@@ -1,26 +1,29 @@
 """The text task's examples: tokenised once into the cache, or made up."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from numpy.typing import NDArray
 
-from isotrain.config import RandomTokens, Split
+from isotrain.config import RandomTokens
 from isotrain.data.cache import cached, content_key
 from isotrain.data.examples import Draw, Examples, Needs, RowCounts
+from isotrain.data.reading import Reading
 from isotrain.data.sources import Part
 from isotrain.errors import UserError
 from isotrain.keys import derive, random_words
 from isotrain.tasks.text.batch import TokenBatch, Tokens, pack
-from isotrain.tasks.text.encode import COLUMNS, Encoder, schema_of
+from isotrain.tasks.text.encode import Encoder
+from isotrain.tasks.text.schemas import Schema, detect
 from isotrain.tasks.text.tokenizer import fingerprint
-from isotrain.terminal import counted
+from isotrain.terminal import log
 
-_ENCODING_VERSION = 1  # raise it when the same input should give other tokens or targets
+_ENCODING_VERSION = 2  # raise it when the same input should give other tokens or targets
 _SCHEMA = pa.schema(
     {
         "ids": pa.large_list(pa.int32()),
@@ -68,14 +71,21 @@ class RandomExamples(TextExamples):
 
 
 class CachedExamples(TextExamples):
-    def __init__(self, parts: list[Part], schema: str, encoder: Encoder, split: Split) -> None:
-        settings = encoder.settings
-        recipe = [_ENCODING_VERSION, settings.max_length, settings.overlong, settings.train_on_prompt]
+    """Of one source."""
+
+    def __init__(self, reading: Reading, schemas: Mapping[Part, Schema], encoder: Encoder) -> None:
+        settings, parts, split = encoder.settings, list(schemas), reading.split
+        recipe = [_ENCODING_VERSION, settings.max_length, settings.overlong, settings.train_on_prompt, reading.recipe]
         key = content_key(recipe, encoder.vocabulary, fingerprint(encoder.tokenizer), [part.digest for part in parts])
+        kind = schemas[parts[0]].kind
 
         def prepare(counts: RowCounts) -> Iterator[pa.RecordBatch]:
-            rows = counted(chain.from_iterable(part.rows(COLUMNS) for part in parts), f"Tokenising data.{split}, row")
-            samples = encoder.encode(schema, rows, counts)
+            # A document may be all that there is, so of plain text it is blocks that are held out.
+            texts = reading.parsed(
+                parts, lambda row, part: encoder.mark(kind, schemas[part].apply(row)), counts, kind != "text"
+            )
+            samples = encoder.encode(kind, texts, counts)
+            samples = reading.own_share(samples) if kind == "text" else samples
             while group := list(islice(samples, 1024)):
                 yield _record_batch(group)
 
@@ -101,21 +111,57 @@ class CachedExamples(TextExamples):
         self._entry.release()
         return tokens
 
+    def fingerprints(self) -> Iterator[int]:
+        for chunk in self._table["ids"].chunks:
+            ids, bounds = chunk.values.to_numpy(), chunk.offsets.to_pylist()
+            yield from (xxhash.xxh3_64_intdigest(ids[start:stop].data) for start, stop in pairwise(bounds))
+            self._entry.release()
+
     def needs(self) -> Needs:
         return Needs(cache_bytes=self._entry.mapping.size)
 
 
-def detect_schema(parts: list[Part], split: Split) -> str:
-    """The schema that the first row of every part shows."""
-    schemas: dict[str, str] = {}
-    for part in parts:
-        if (first := next(part.rows(COLUMNS), None)) is None:
-            raise UserError(f"data.{split}: {part.name} is empty: it has no rows")
-        schemas.setdefault(schema_of(first), part.name)
-    if len(schemas) > 1:
-        kinds = ", ".join(f"{name} is {schema}" for schema, name in schemas.items())
-        raise UserError(f"data.{split}: the files hold different kinds of data: {kinds}")
-    return next(iter(schemas))
+class MixedExamples(TextExamples):
+    """Those of several sources, one after another."""
+
+    def __init__(self, sources: Sequence[CachedExamples], weights: Sequence[float]) -> None:
+        self._sources, self._starts = sources, np.cumsum([0, *map(len, sources)])
+        self.mixture = list(zip(map(len, sources), weights, strict=bool(weights)))
+        self.lengths = np.concatenate([each.lengths for each in sources])
+        self.target_counts = np.concatenate([each.target_counts for each in sources])
+
+    @property
+    def rows(self) -> RowCounts:
+        return sum((each.rows for each in self._sources), RowCounts())
+
+    @property
+    def digest(self) -> str:
+        return content_key([each.digest for each in self._sources])
+
+    def tokens(self, index: int) -> Tokens:
+        source = int(self._starts.searchsorted(index, "right")) - 1
+        return self._sources[source].tokens(index - int(self._starts[source]))
+
+    def fingerprints(self) -> Iterator[int]:
+        return chain.from_iterable(each.fingerprints() for each in self._sources)
+
+    def needs(self) -> Needs:
+        return Needs(cache_bytes=sum(each.needs().cache_bytes for each in self._sources))
+
+
+def detect_schemas(reading: Reading) -> list[dict[Part, Schema]]:
+    """For each source, what the first row of each of its parts shows."""
+    sources: list[dict[Part, Schema]] = [{} for _ in reading.sources]
+    for part in reading.parts:
+        sources[part.source][part] = detect(reading.first_row(part))
+    for schemas in sources:
+        examples = {schema.name: part.name for part, schema in reversed(schemas.items())}
+        found = ", ".join(f"{name} is {schema}" for schema, name in examples.items())
+        if len({schema.kind for schema in schemas.values()}) > 1:
+            advice = "To mix them, list each as {source: FILE, weight: 1}"
+            raise UserError(f"data.{reading.split}: the files hold different kinds of data: {found}. {advice}")
+        log.info(f"data.{reading.split}: {found}")
+    return sources
 
 
 def _record_batch(samples: list[Tokens]) -> pa.RecordBatch:

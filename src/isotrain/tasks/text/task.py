@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from isotrain.config import Config, RandomTokens, Split
 from isotrain.data.examples import Examples
-from isotrain.data.sources import open_source
+from isotrain.data.reading import Reading
 from isotrain.errors import UserError
 from isotrain.keys import derive
 from isotrain.parallel.sequence import SequenceGroup
@@ -22,12 +22,13 @@ from isotrain.tasks.notes import write_notes
 from isotrain.tasks.text import exporting
 from isotrain.tasks.text.architecture import fit_to_tokenizer, load_architecture, position_limit
 from isotrain.tasks.text.encode import Encoder
-from isotrain.tasks.text.examples import CachedExamples, RandomExamples, TextExamples, detect_schema
+from isotrain.tasks.text.examples import CachedExamples, MixedExamples, RandomExamples, TextExamples, detect_schemas
 from isotrain.tasks.text.flops import FlopCount
 from isotrain.tasks.text.module import LanguageModel
 from isotrain.tasks.text.network import build_network, grow_vocabulary, set_stop_tokens, stop_tokens
 from isotrain.tasks.text.preview import preview
 from isotrain.tasks.text.probe import choose_path, expect_path
+from isotrain.tasks.text.schemas import FIELDS
 from isotrain.tasks.text.tokenizer import DEFAULT_CHAT_TEMPLATE, load_tokenizer
 from isotrain.terminal import log
 from isotrain.weights import make_fresh, units
@@ -93,15 +94,16 @@ class TextTask(BuiltinTask):
             self._check_length(f"data.{split}.random_tokens", source.random_tokens)
             examples = RandomExamples(source, self.vocabulary, derive(self.config.seed, "random tokens", split))
         else:
-            parts = open_source(source, split)
-            schema = detect_schema(parts, split)
+            sources = detect_schemas(reading := Reading(self.config, split, FIELDS))
+            schema = min(each.kind for schemas in sources for each in schemas.values())  # chat, if any is
             if split == "train":
                 self.schema = schema
             if schema == "chat":
                 self._prepare_chat()
             elif self.config.data.chat_template is not None and split == "train":
                 log.warning("data.chat_template only goes into the export: the training data has no messages.")
-            examples = CachedExamples(parts, schema, self.encoder, split)
+            cached = [CachedExamples(reading, schemas, self.encoder) for schemas in sources]
+            examples = cached[0] if len(cached) == 1 else MixedExamples(cached, reading.weights)
         self._longest = max(self._longest, int(examples.lengths.max()))
         return examples
 

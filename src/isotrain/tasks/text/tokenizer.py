@@ -14,8 +14,10 @@ from isotrain.errors import UserError, brief
 # For models without a template. Replies end with the model's own EOS, so there is no new token to learn.
 DEFAULT_CHAT_TEMPLATE = (
     "{% if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}"
+    "{% if tools %}{{ 'Tools:\\n' }}{{ tools | tojson }}{{ '\\n' }}{% endif %}"
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}{{ ':\\n' }}{{ message['content'] }}"
+    "{% for call in message['tool_calls'] or [] %}<call>{{ call['function'] | tojson }}</call>{% endfor %}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"

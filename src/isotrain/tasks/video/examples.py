@@ -1,6 +1,7 @@
 """The video task's examples: each caption of each clip, with its latents from the cache or made as they are needed."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,7 +59,7 @@ class Footage:
 class VideoExamples(Examples):
     def __init__(self, listing: Listing, setup: Setup, config: Config, split: Split) -> None:
         self._setup, self._config, self._split, self._states = setup, config, split, listing.states
-        self._rows = RowCounts(read=len(listing.files))
+        self._rows = listing.counts
         self.footage: list[Footage] = []
         self.captions: list[str] = []
         self._footage_of: list[int] = []
@@ -78,6 +79,8 @@ class VideoExamples(Examples):
             self.footage.append(Footage(listing.files[row], digest, shape, source_frames, kept, starts))
         if not self.footage:
             raise UserError(f"data.{split}: no clip is left: {self._rows}; see data.buckets and data.fps")
+        sizes = Counter(listing.sources[row] for row in self._row_of)
+        self.mixture = [(sizes[number], weight) for number, weight in enumerate(listing.weights)]
         if self._states is None:
             self._ids, shortened = zip(*setup.captions.tokenize(self.captions), strict=True)
         else:
@@ -149,6 +152,9 @@ class VideoExamples(Examples):
         """Of what goes into the encoders and of the encoders: their output differs in its last bits between devices."""
         captions = self._states.digest if self._states else [self._setup.captions.identity(), self._ids]
         return content_key(self._footage_keys, self._footage_of, self._setup.compressor.identity(), captions)
+
+    def fingerprints(self) -> list[str]:
+        return [self.footage[number].digest for number in self._footage_of]
 
     def footage_of(self, index: int) -> Footage:
         return self.footage[self._footage_of[index]]

@@ -1,7 +1,8 @@
 """The clips and captions that a source lists. No media file is opened here."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from isotrain.config import Data, Shapes, Split
+from isotrain.config import Config, Shapes, Split
 from isotrain.data.cache import cached, content_key
 from isotrain.data.examples import RowCounts
 from isotrain.data.media import Media, named_file
-from isotrain.data.sources import Part, open_source, tables_in
-from isotrain.data.tables import Row, read_file
+from isotrain.data.reading import Reading
+from isotrain.data.rows import Row
+from isotrain.data.sources import Part
+from isotrain.data.tables import is_table, read_file
 from isotrain.errors import UserError
 from isotrain.tasks.video.shapes import shapes_table
 from isotrain.terminal import log
@@ -65,28 +68,34 @@ class Listing:
     files: list[Media]
     #: For each file. With `states`, one placeholder each.
     captions: list[list[str]]
+    #: For each file, the number of its source in a mix; and the weights of those.
+    sources: list[int]
+    weights: list[float]
+    counts: RowCounts
     states: SavedStates | None = None
 
 
-def list_clips(settings: Data, split: Split, seed: int) -> Listing | None:
-    source = settings.source(split)
-    if source is None:
+def list_clips(config: Config, split: Split) -> Listing | None:
+    if (source := config.data.source(split)) is None:
         return None
     if isinstance(source, Shapes):
-        source = str(shapes_table(source.shapes, split, seed))
-    names = [source] if isinstance(source, str) else source
-    if isinstance(names, list) and all(Path(name).is_dir() and not tables_in(Path(name)) for name in names):
-        return _beside_captions([Path(name) for name in names], split)
-    parts = open_source(source, split)
-    files, captions, encoded = [], [], None
-    for part in parts:
-        for row in part.rows(_FILES + _CAPTIONS):
-            files.append(named_file(row, row.first_of(_FILES), Path(settings.folder or part.folder)))
-            encoded = _STATES in row.columns if encoded is None else encoded
-            captions.append(["(encoded)"] if encoded else _captions(row))
-    if not files:
-        raise UserError(f"data.{split}: {parts[0].name} is empty: it has no rows")
-    return Listing(files, captions, SavedStates(parts) if encoded else None)
+        made = config.data.model_copy(update={split: str(shapes_table(source.shapes, split, config.seed))})
+        config = config.model_copy(update={"data": made})
+    reading, counts = Reading(config, split, _FILES + _CAPTIONS, partial(_beside_captions, split=split)), RowCounts()
+    firsts = list(map(reading.first_row, reading.parts))
+    encoded = _STATES in firsts[0].columns
+    for first in firsts:
+        reading.require(first, {"video": _FILES} | ({} if encoded else {"text": _CAPTIONS}))
+    if encoded and (config.data.holdout or config.data.max_bad_rows):
+        raise UserError(f"data.{split}: with {_STATES}, neither data.holdout nor data.max_bad_rows can leave rows out")
+
+    def parse(row: Row, part: Part) -> tuple[Media, list[str], int]:
+        media = named_file(row, row.first_of(_FILES), Path(config.data.folder or part.folder))
+        return media, ["(encoded)"] if encoded else _captions(row), part.source
+
+    rows = list(reading.parsed(reading.parts, parse, counts))
+    files, captions, sources = [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
+    return Listing(files, captions, sources, reading.weights, counts, SavedStates(reading.parts) if encoded else None)
 
 
 def _captions(row: Row) -> list[str]:
@@ -96,18 +105,23 @@ def _captions(row: Row) -> list[str]:
     return [row.checked_text(field, each) for each in (value if isinstance(value, list) else [value])]
 
 
-def _beside_captions(folders: list[Path], split: Split) -> Listing:
-    files, captions = [], []
-    for folder in folders:
-        visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder)}"]
-        texts = {path.with_suffix(""): path for path in visible if path.suffix.lower() == ".txt"}
-        if not (clips := [path for path in visible if path.suffix.lower() in _SUFFIXES]):
-            raise UserError(f"data.{split}: {folder} holds no clips, images or metadata table")
+def _beside_captions(folder: Path, split: Split) -> Part | None:
+    visible = [
+        path for path in sorted(folder.absolute().rglob("*")) if "/." not in f"/{path.relative_to(folder.absolute())}"
+    ]
+    texts = {path.with_suffix(""): path for path in visible if path.suffix.lower() == ".txt"}
+    clips = [path for path in visible if path.suffix.lower() in _SUFFIXES]
+    if not clips or (not texts and any(is_table(path) for path in folder.iterdir())):
+        return None
+    if lonely := sorted(texts.keys() - {name for path in clips for name in (path, path.with_suffix(""))}):
+        log.warning(f"data.{split}: {len(lonely):,} text files belong to no clip, such as {texts[lonely[0]]}")
+
+    def rows(_: Collection[str]) -> Iterator[Row]:
         for path in clips:
             if (text := texts.get(path.with_suffix("")) or texts.get(path)) is None:
-                raise UserError(f"data.{split}: {path} has no caption; write it in {path.with_suffix('.txt').name}")
-            files.append(Media(path, ""))
-            captions.append([next(read_file(text, ["text"])).text("text").strip()])
-        if lonely := sorted(texts.keys() - {name for path in clips for name in (path, path.with_suffix(""))}):
-            log.warning(f"data.{split}: {len(lonely):,} text files belong to no clip, such as {texts[lonely[0]]}")
-    return Listing(files, captions)
+                yield Row(str(path), {}, [], f"it has no caption; write it in {path.with_suffix('.txt').name}")
+            else:
+                caption = "".join(row.text("text") for row in read_file(text, ["text"])).strip()
+                yield Row(str(folder), {"path": str(path), "text": caption}, ["path", "text"])
+
+    return Part(str(folder), content_key(), rows, folder)

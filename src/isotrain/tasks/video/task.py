@@ -56,7 +56,7 @@ class VideoTask(BuiltinTask):
             self.recall(notes.learnt)
 
     def examples(self, split: Split) -> VideoExamples | None:
-        if (listing := list_clips(self.config.data, split, self.config.seed)) is None:
+        if (listing := list_clips(self.config, split)) is None:
             return None
         settings, setup = self.config.model, self.setup
         if listing.states is not None:

@@ -1,0 +1,110 @@
+"""The one way from `data.train` or `data.validation` to a task's rows: renamed, held out, checked and counted."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import TypeVar
+
+from isotrain.config import Config, Split, Weighted
+from isotrain.data.examples import RowCounts
+from isotrain.data.rows import BadRow, Row, listed, plain_name
+from isotrain.data.sources import FolderReader, Part, open_source
+from isotrain.errors import UserError, suggest
+from isotrain.keys import derive
+from isotrain.terminal import counted
+
+T = TypeVar("T")
+
+
+class Reading:
+    """`fields` are the task's names for its columns. `read_folder` knows the task's own layouts of a folder."""
+
+    def __init__(
+        self, config: Config, split: Split, fields: Collection[str], read_folder: FolderReader | None = None
+    ) -> None:
+        self.settings, self.split, self._seed = config.data, split, config.seed
+        self._check_columns(fields)
+        self._wanted = {*fields, *map(plain_name, self.settings.columns.values())}
+        named, origin = self.settings.source(split), "train" if self.settings.holdout else split
+        mix = [each for each in named if isinstance(each, Weighted)] if isinstance(named, list) else []
+        assert named is not None
+        #: For each source of a mix, or for the only one.
+        self.sources = [open_source(each, origin, read_folder) for each in [m.source for m in mix] or [named]]
+        self.weights = [each.weight for each in mix] if split == "train" else []
+        self.parts = [replace(part, source=number) for number, parts in enumerate(self.sources) for part in parts]
+
+    def _check_columns(self, fields: Collection[str]) -> None:
+        for ours, theirs in self.settings.columns.items():
+            if ours not in fields:
+                hint = f"; ours comes first, as in {theirs}: {ours}" if theirs in fields else suggest(ours, fields)
+                raise UserError(f"data.columns.{ours}: the task has no such field{hint or f' ({listed(fields)})'}")
+
+    @property
+    def recipe(self) -> list[object]:
+        """What decides which rows come, beside the parts' content."""
+        held = self.settings.holdout and [self.settings.holdout, self.split, self._seed]
+        return [self.settings.columns, self.settings.max_bad_rows, held]
+
+    def rows(self, part: Part) -> Iterator[Row]:
+        rows = part.rows(self._wanted)
+        return map(partial(Row.with_names, columns=self.settings.columns), rows) if self.settings.columns else rows
+
+    def first_row(self, part: Part) -> Row:
+        """The first that can be read. The columns that the user has named must be in it."""
+        first = None
+        for _, row in zip(range(1 + self.settings.max_bad_rows), self.rows(part), strict=False):
+            if (first := row).problem is None:
+                break
+        if first is None:
+            raise UserError(f"data.{self.split}: {part.name} is empty: it has no rows")
+        first.check()
+        for ours, theirs in self.settings.columns.items():
+            if ours not in first.renamed and len(self.sources) == 1:
+                raise UserError(f"data.columns.{ours}: {part.name} has no {theirs!r}; it has {listed(first.columns)}")
+        return first
+
+    def require(self, row: Row, fields: Mapping[str, Sequence[str]]) -> None:
+        """`fields` has the usual names of each thing that a row needs."""
+        if missing := [thing for thing, names in fields.items() if row.find(names) is None]:
+            usual = "; ".join(f"the {thing} is looked for as {', '.join(fields[thing])}" for thing in missing)
+            taken = {name for names in fields.values() for name in names}
+            spare = [column for column in row.columns if plain_name(column) not in taken]
+            raise UserError(f"{row.place}: found {listed(row.columns)}; {usual}. {lines_to_add(missing, spare)}")
+
+    def parsed(
+        self, parts: Sequence[Part], parse: Callable[[Row, Part], T], counts: RowCounts, by_row: bool = True
+    ) -> Iterator[T]:
+        """Unless `by_row`, the caller holds out its own units, with `own_share`."""
+        rows: Iterable[tuple[Row, Part]] = ((row, part) for part in parts for row in self.rows(part))
+        for row, part in counted(self.own_share(rows, counts) if by_row else rows, f"Reading data.{self.split}, row"):
+            counts.read += row.opens
+            try:
+                row.check()
+                yield parse(row, part)
+            except BadRow as error:
+                counts.skip_malformed(error, self.settings.max_bad_rows)
+
+    def own_share(self, items: Iterable[T], counts: RowCounts | None = None) -> Iterator[T]:
+        """Of each run of 1/`data.holdout` items, one is for validation. The seed says which."""
+        if (share := self.settings.holdout) is None:
+            yield from items
+            return
+        runs = (range(math.ceil(run / share), math.ceil((run + 1) / share)) for run in count())
+        held = (place == run[derive(self._seed, "holdout", run.start) % len(run)] for run in runs for place in run)
+        for item, is_held in zip(items, held, strict=False):
+            if is_held == (self.split == "validation"):
+                yield item
+            elif is_held and counts is not None:
+                counts.read += 1
+                counts.dropped[HELD_OUT] += 1
+
+
+HELD_OUT = "held out for validation"
+
+
+def lines_to_add(fields: Sequence[str], guesses: Sequence[str]) -> str:
+    names = [*(name[:60] for name in guesses if name.strip()), *["COLUMN"] * len(fields)]
+    pairs = "".join(f"\n    {ours}: {theirs}" for ours, theirs in zip(fields, names, strict=False))
+    return f"Say which columns to take, with lines such as these in the config:\ndata:\n  columns:{pairs}"
