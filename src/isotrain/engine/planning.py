@@ -13,6 +13,7 @@ from isotrain.data.order import Order
 from isotrain.engine import hardware
 from isotrain.engine.sketch import Sketch
 from isotrain.errors import UserError
+from isotrain.memory.allocator import trim_heap
 from isotrain.memory.forecast import MIB, Breakdown, Choice, Forecaster, Tier
 from isotrain.memory.usage import resident_bytes
 from isotrain.parallel.layout import shard_count
@@ -100,6 +101,7 @@ class Planner:
         flops = sketch.task.flops(sketch.model, sizes, sum(map(job.training.weight, draws)))
         self._run_flops = job.steps * flops / machine.processes
         self.demand(next(self._micro_batch_sizes()))  # so that what tracing imports is part of the base
+        trim_heap()
         on_host = resident_bytes() + _WORKING_BYTES + _DISTRIBUTED_BYTES * (machine.processes > 1)
         self.needs = needs = [each.needs() for each in (job.training, job.validation) if each is not None]
         self.forecaster = Forecaster(
@@ -117,9 +119,8 @@ class Planner:
         job, tokens = self.job, next(self._micro_batch_sizes())
         if sum(p.numel() for p in self.sketch.parameters) > 2**22 or self.limit < resident_bytes() + 4096 * MIB:
             return False
-        return all(
-            sum(each.peak(0)) < 128 * MIB for each in self.sketch.demand(tokens, job.training, None, False).training
-        )
+        guesses = self.sketch.demand(tokens, job.training, None, traced=False).training
+        return all(sum(phase) < 128 * MIB for each in guesses for phase in each.phases(0))
 
     def _check_counts(self) -> None:
         memory, blocks = self.job.config.memory, len(self.sketch.blocks)

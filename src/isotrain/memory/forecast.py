@@ -110,9 +110,8 @@ class Forecaster:
         idle = choice.offload == "cpu" == self.device
         kept, states = (self.units, self.units) if idle else (staying, self.units[choice.offload_parts :])
         state = sum(u.weights for u in kept), sum(u.gradients for u in kept), sum(u.optimizer for u in states)
-        heap, large = np.max(
-            [each.peak(choice.recompute) for each in demand.training] + [each.peak(0) for each in demand.validation], 0
-        )
+        phases = [phase for each in demand.training for phase in each.phases(choice.recompute)]
+        heap, large = max(phases + [phase for each in demand.validation for phase in each.phases(0)], key=sum)
         transfers = self._transfers(choice, moved, staying)
         slack = _SLACK[self.device] * (heap + transfers[0] + (large + sum(state) if self.device == "cuda" else 0))
         overhead = self.base_bytes + self.kept_bytes + int(slack)
@@ -131,12 +130,12 @@ class Forecaster:
 
     def headroom(self, choice: Choice, demand: Demand) -> int:
         """The part of the peak that comes and goes, whatever the heap holds."""
-        large = max(each.peak(choice.recompute)[1] for each in demand.training)
+        large = max(phase[1] for each in demand.training for phase in each.phases(choice.recompute))
         return int(large + self._transfers(choice, *self._split(choice)[1:])[1])
 
     def _transfers(self, choice: Choice, moved: Sequence[Unit], staying: Sequence[Unit]) -> Load:
         *blocks, root = self.units
-        total = np.array([0.0, _WINDOW_BYTES * bool(choice.offload_parts)])
+        total = np.zeros(2)
         through_fsdp = self.stage is not None or (moved and (self.device == "cuda" or choice.offload == "cpu"))
         if moved and self.device == "cpu" and choice.offload == "disk":
             # The root's weights and gradients are read at different times, and FSDP reads neither for long.

@@ -47,11 +47,12 @@ class Footprint:
     #: False if the module couldn't be traced, and this is a guess from the widths of its layers.
     traced: bool = True
 
-    def peak(self, recomputed: int) -> Load:
+    def phases(self, recomputed: int) -> list[Load]:
+        """The peak of each. The heap that one leaves free serves the large tensors of the next."""
         kept = [(self.outputs if n < recomputed else self.saved)[name] for n, name in enumerate(self.saved)]
         held = sum(kept, load())
         others = held - kept[-1] if recomputed < len(kept) else held
-        return np.max([self.top + held, self.inside + others, self.bottom], axis=0)
+        return [self.top + held, self.inside + others, self.bottom]
 
 
 class Tracer(TorchDispatchMode):
