@@ -14,13 +14,14 @@ from isotrain.config import bytes_of
 ISOTRAIN = [sys.executable, "-m", "isotrain"]
 
 
-def cases(data: Path) -> dict[str, dict[str, str]]:
+def cases(data: Path, wan: Path) -> dict[str, dict[str, str]]:
     """The allowances for code and for the allocator were set on the first group alone."""
     text = f"task=text data.train={data}/text/summaries/train.jsonl"
     smol, gpt2 = f"{text} model.name={MODEL} train.batch_size=4", f"{text} model.name=gpt2 train.batch_size=3"
     speech = f"task=speech model.name={MODEL} model.encoder=openai/whisper-tiny train.batch_size=4"
     speech += f" data.train={data}/speech/sentences/test.jsonl"
-    video = f"task=video model.text_encoder=google-t5/t5-small data.train={data}/video/clips eval.samples=0"
+    clips = f"data.train={data}/video/clips eval.samples=0"
+    video = f"task=video model.text_encoder=google-t5/t5-small {clips}"
     stdit = f"{video} model.name=STDiT3-S/2 train.batch_size=4 data.buckets=[{{size:32,frames:4}}]"
     dit = f"{video} model.name=DiT-B/4 train.batch_size=4 data.buckets=[{{size:32,frames:4}}]"
     small = "task=text model.type=llama model.overrides={hidden_size:256,intermediate_size:688,num_hidden_layers:4"
@@ -30,19 +31,22 @@ def cases(data: Path) -> dict[str, dict[str, str]]:
             "SmolLM2": smol,
             "SmolLM2, 1.5 GiB": f"{smol} memory.cap=1.5GiB",
             "SmolLM2, 2 processes, stage 3": f"{smol} parallel.zero=3 --nproc 2",
+            "gpt2, 2 processes, stage 2": f"{gpt2} --nproc 2",
         },
         "check": {
             "SmolLM2, LoRA": f"{smol} model.lora.rank=8",
             "SmolLM2, recomputed, EMA": f"{smol} memory.recompute=true train.ema=0.9",
             "gpt2": gpt2,
             "gpt2, all on disk": f"{gpt2} memory.offload=disk",
-            "gpt2, 2 processes, stage 2": f"{gpt2} --nproc 2",
+            "SmolLM2, LoRA, 2 processes, stage 2": f"{smol} model.lora.rank=8 --nproc 2",
             "gpt2, 4 processes, stage 3, sequence 2": f"{gpt2} parallel={{zero:3,sequence:2}} --nproc 4",
             "gpt2, 3 processes, 1.6 GiB": f"{gpt2} parallel.zero=3 memory.cap=1.6GiB --nproc 3",
             "speech": speech,
             "speech, encoder and LoRA trained": f"{speech} model.unfreeze=[encoder] model.lora.rank=8",
             "speech, 1.2 GiB": f"{speech} memory.cap=1.2GiB",
             "STDiT3-S/2": stdit,
+            "Whisper": f"{speech} model.encoder=null model.name=openai/whisper-tiny",
+            "Wan, a small random one": f"task=video model.name={wan} {clips} data.buckets=[{{size:64,frames:9}}]",
             "DiT-B/4, recomputed": f"{dit} memory.recompute=true",
             "DiT-B/4, 1.2 GiB": f"{dit} memory.cap=1.2GiB",
         },
@@ -72,10 +76,14 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="with text/summaries, speech/sentences and video/clips")
     parser.add_argument("--only", nargs="+", help="groups, or settings by name")
     options = parser.parse_args()
+    wan = tempfile.TemporaryDirectory()
+    sizes = "num_attention_heads=6, attention_head_dim=64, ffn_dim=1500, num_layers=8"
+    saving = f"from tests.footage import save_wan; save_wan({wan.name!r}, {sizes})"
+    subprocess.run([sys.executable, "-c", saving], cwd=Path(__file__).parents[1], check=True, capture_output=True)
     print("| | Forecast, GiB | Measured, GiB | Error |\n|---|--:|--:|--:|")
     good = [
         compare(name, settings)
-        for group, members in cases(options.data.absolute()).items()
+        for group, members in cases(options.data.absolute(), Path(wan.name)).items()
         for name, settings in members.items()
         if not options.only or {group, name} & set(options.only)
     ]

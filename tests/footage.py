@@ -109,3 +109,23 @@ def configure_video(folder, inputs, *overrides, model="stdit3"):
     tree["data"] = {"train": table, "buckets": [{"size": size, "frames": [1, 3, 5]} for size in ("10x6", "6x10")]}
     tree["eval"] = {"sampler_steps": 3, "samples": 1}
     return isotrain.load_config(tree, [MODELS[model], f"model.text_encoder={text_encoder}", *overrides])
+
+
+def save_wan(folder, **changes):
+    """A whole pipeline, with 3 heads. Its autoencoder halves a clip twice in time and twice in space."""
+    import diffusers
+
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 3, "attention_head_dim": 12, "ffn_dim": 37, "num_layers": 2, "freq_dim": 16}
+    transformer = diffusers.WanTransformer3DModel(in_channels=2, out_channels=2, text_dim=12, **sizes | changes)
+    with torch.no_grad():
+        for vector in (parameter for parameter in transformer.parameters() if parameter.ndim == 1):
+            vector += 0.1 * torch.randn_like(vector)
+    text = transformers.UMT5Config(vocab_size=384, d_model=12, d_kv=4, d_ff=9, num_layers=1, num_heads=2)
+    vae = diffusers.AutoencoderKLWan(**AUTOENCODERS["AutoencoderKLWan"], scale_factor_spatial=4)
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+    )
+    parts = transformers.ByT5Tokenizer(), transformers.UMT5EncoderModel(text), vae, scheduler, transformer
+    diffusers.WanPipeline(*parts).save_pretrained(folder)
+    return str(folder)

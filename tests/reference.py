@@ -66,4 +66,5 @@ def gradient_errors(actual, expected):
 
 
 def assert_same_gradients(actual, expected, tolerance=1e-5):
-    assert {name: error for name, error in gradient_errors(actual, expected).items() if not error <= tolerance} == {}
+    wrong = {name: error for name, error in gradient_errors(actual, expected).items() if not error <= tolerance}
+    assert not wrong, wrong

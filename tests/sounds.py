@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import isotrain
-from tests.tiny import sentence, write_jsonl
+from tests.tiny import make_tokenizer, sentence, write_jsonl
 
 # Whisper's window is 2 s here, so that a clip can outlast it cheaply.
 _WHISPER = {"d_model": 12, "encoder_layers": 2, "decoder_layers": 1, "max_source_positions": 100, "vocab_size": 9}
@@ -81,3 +81,32 @@ def configure_speech(folder, manifest, model, encoder, *overrides):
     tree = {"task": "speech", "output": str(folder / "run"), "model": {"name": model, "encoder": encoder}}
     tree["data"] = {"train": manifest, "instruction": "the cat", "shuffle": False}
     return isotrain.load_config(tree | {"train": {"precision": "fp32", "batch_size": 5}}, overrides)
+
+
+def save_whisper(folder, **changes):
+    """With two languages, and a decoder of 24 positions."""
+    names = ["<|start|>", "<|en|>", "<|de|>", "<|transcribe|>", "<|translate|>", "<|notimestamps|>"]
+    tokenizer = make_tokenizer(added=names)
+    start, english, german, transcribe, translate, no_times = tokenizer.convert_tokens_to_ids(names)
+    sizes = {"vocab_size": len(tokenizer), "decoder_start_token_id": start, "max_target_positions": 24, "d_model": 24}
+    config = transformers.WhisperConfig(
+        **_WHISPER | sizes | {"decoder_layers": 2, "begin_suppress_tokens": None} | changes
+    )
+    torch.manual_seed(0)
+    network = transformers.WhisperForConditionalGeneration(config)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter += 0.15 * torch.randn_like(parameter)
+    network.generation_config = transformers.GenerationConfig(
+        **{f"{name}_token_id": 0 for name in ("pad", "bos", "eos")},
+        decoder_start_token_id=start,
+        no_timestamps_token_id=no_times,
+        is_multilingual=True,
+        lang_to_id={"<|en|>": english, "<|de|>": german},
+        task_to_id={"transcribe": transcribe, "translate": translate},
+        forced_decoder_ids=[[1, None], [2, transcribe]],
+        max_length=24,
+    )
+    for part in (network, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=2)):
+        part.save_pretrained(folder)
+    return str(folder)

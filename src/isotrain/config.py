@@ -63,6 +63,7 @@ class Diffusion(Section):
     timesteps: Literal["uniform", "discrete", "logit-normal"] = "uniform"
     loc: float = 0.0
     scale: Positive = 1.0
+    shift: Positive | None = None
     transform: bool = False
     transform_scale: Positive = 1.0
     frame_masks: dict[FrameMask, Probability] = {}
@@ -71,7 +72,7 @@ class Diffusion(Section):
     @model_validator(mode="after")
     def _nothing_idle(self) -> Self:
         for idle, keys, need in [
-            (self.objective != "flow", ("timesteps", "transform"), "objective flow"),
+            (self.objective != "flow", ("timesteps", "shift", "transform"), "objective flow"),
             (self.timesteps != "logit-normal", ("loc", "scale"), "timesteps logit-normal"),
             (not self.transform, ("transform_scale",), "transform true"),
         ]:
@@ -167,6 +168,8 @@ class Data(Section):
     train_on_prompt: bool = False
     chat_template: Name | None = None
     instruction: Name = "Transcribe speech to text. "
+    language: Name | None = None
+    task: Literal["transcribe", "translate"] | None = None
     folder: Name | None = None
     max_broken: Natural | None = None
     buckets: Annotated[list[Bucket], Field(min_length=1)] | None = None
@@ -345,12 +348,12 @@ _TASK_KEYS = {
     "speech": _keys(
         model="tokenizer lora trust_remote_code encoder unfreeze pad_audio "
         "projector projector_stride projector_weights",
-        data="overlong instruction folder max_broken",
+        data="overlong instruction language task folder max_broken",
         eval="max_new_tokens beams",
         runtime="fast_path cache_features",
     ),
     "video": _keys(
-        model="compressor text_encoder diffusion",
+        model="compressor text_encoder diffusion lora",
         data="folder max_broken buckets fps windows",
         eval="sampler_steps guidance",
         runtime="cache_features",

@@ -156,6 +156,8 @@ def generate(
     temperature: Annotated[float | None, Option(min=0, help="Text: 0, the default, takes the likeliest token.")] = None,
     beams: Annotated[int | None, Option(min=1, help="Speech. Default: eval.beams.")] = None,
     instruction: Annotated[str | None, Option(help="Speech. Default: data.instruction.")] = None,
+    language: Annotated[str | None, Option(help="Whisper. Default: as in training.")] = None,
+    task: Annotated[str | None, Option(metavar="transcribe|translate", help="Whisper.")] = None,
     size: Annotated[str | None, Option(metavar="WxH", help="Video. Default: the commonest in training.")] = None,
     frames: Annotated[int | None, Option(min=1, help="Video. Default: the commonest in training.")] = None,
     fps: Annotated[float | None, Option(min=0.1, max=1000, help="Video. Default: data.fps.")] = None,
@@ -183,9 +185,8 @@ def generate(
 
     prompts = prompts or [sys.stdin.read().removesuffix("\n")]
     trained = Trained(run, [*overrides, *([] if seed is None else [f"seed={seed}"])], checkpoint, weights)
-    decoding = Decoding(
-        max_new_tokens, temperature, beams, instruction, size, frames, fps, steps, guidance, first_frame, redraw, out
-    )
+    for_words = max_new_tokens, temperature, beams, instruction, language, task
+    decoding = Decoding(*for_words, size, frames, fps, steps, guidance, first_frame, redraw, out)
     for answer in generate(trained, prompts, decoding):
         print(printable(answer), flush=True)
 

@@ -78,7 +78,10 @@ class Trained:
 
     def _check_bases(self, model: Path) -> None:
         """Only a frozen part, which the model knows by name, can be looked for elsewhere."""
-        own = {"model.name=": ["config.json", "base", "language_model/config.json"], "model.encoder=": ["encoder"]}
+        own = {
+            "model.name=": ["config.json", "model_index.json", "base", "language_model/config.json"],
+            "model.encoder=": ["encoder"],
+        }
         for prefix, places in own.items():
             if any(each.startswith(prefix) for each in self.overrides) and any((model / p).exists() for p in places):
                 raise UserError(f"{prefix[:-1]}: has no effect, since the run's model needs no base")
@@ -135,7 +138,9 @@ class Generator:
         task, engine, number = self._task, self._engine, self._answered
         for name, value in options.items():
             if value is not None and name not in task.decoding_options:
-                raise UserError(f"--{name.replace('_', '-')}: has no meaning for task {task.config.task}")
+                raise UserError(
+                    f"--{name.replace('_', '-')}: has no meaning for task {task.config.task} with this model"
+                )
         self._answered += 1
         with engine.inference(), seeded(derive(task.config.seed, "generate", number)):
             return task.generate(engine.model, os.fspath(given), Decoding(**options), number)
@@ -162,6 +167,8 @@ def export(trained: Trained, target: Path, merge: bool = False) -> None:
             raise UserError(f"{target} is inside the model that it would copy")
         if merge and (part := exported / "language_model" / _ADAPTER_CONFIG).is_file():
             raise UserError(f"--merge: only for text runs; PEFT can merge the adapter in {part.parent.name}")
+        if merge and config.task == "video" and config.model.lora is not None:
+            raise UserError("--merge: not for Wan; the stock pipeline merges with load_lora_weights and fuse_lora")
         if merge and not (exported / _ADAPTER_CONFIG).is_file():
             raise UserError("--merge: the run trained no adapter, so its model is whole already")
         try:

@@ -54,11 +54,14 @@ class RowCounts:
 
 
 class Needs(NamedTuple):
-    """In bytes: memory while `prepare` runs, memory beside the training state, and disk for the cache."""
-
+    #: Memory while `prepare` runs; memory all through training; and disk.
     preparing_bytes: int = 0
     kept_bytes: int = 0
     cache_bytes: int = 0
+    #: Memory beside the training state while samples are made.
+    sampling_bytes: int = 0
+    #: Like `preparing_bytes`, for work that stays on the host if a GPU has no room for it.
+    movable_bytes: int = 0
 
 
 class Examples(ABC):

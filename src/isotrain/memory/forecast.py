@@ -88,8 +88,9 @@ class Forecaster:
     #: None in a lone process; 0 if nothing is sharded.
     stage: int | None
     base_bytes: int
-    #: For frozen encoders: before the model is built, and while it trains.
+    #: For frozen encoders: before the model is built, while samples are made, and all the time.
     preparing_bytes: int
+    sampling_bytes: int
     kept_bytes: int
     #: What the task allocates of its model, whole, before any of it is put in its place.
     built_bytes: int
@@ -110,23 +111,25 @@ class Forecaster:
         idle = choice.offload == "cpu" == self.device
         kept, states = (self.units, self.units) if idle else (staying, self.units[choice.offload_parts :])
         state = sum(u.weights for u in kept), sum(u.gradients for u in kept), sum(u.optimizer for u in states)
+        # Only at the end of the backward pass is the root's gradient reduced, into a buffer of its own.
+        reducing = np.array([0, self.units[-1].gradients * bool(self.stage)])
         phases = [phase for each in demand.training for phase in each.phases(choice.recompute)]
+        phases += [each.bottom + reducing for each in demand.training]
         heap, large = max(phases + [phase for each in demand.validation for phase in each.phases(0)], key=sum)
-        transfers = self._transfers(choice, moved, staying)
-        slack = _SLACK[self.device] * (heap + transfers[0] + (large + sum(state) if self.device == "cuda" else 0))
-        overhead = self.base_bytes + self.kept_bytes + int(slack)
-        on_host = self.device == "cpu"
-        found = Breakdown(
-            *state, int(heap + large) + demand.batch_bytes, int(sum(transfers)), saving * on_host, overhead
-        )
-        # Before the first step, a unit is made whole and then put in its place; and the encoders run before that.
-        largest = max(unit.largest for unit in self.units)
-        loading = state[0] + max(unit.gathered + unit.largest for unit in self.units) + self.built_bytes * on_host
-        # A checkpoint or an export passes one tensor at a time through two buffers.
-        apart = max(loading, sum(state) + 2 * largest + _WINDOW_BYTES * bool(choice.offload_parts)) + self.kept_bytes
-        if (excess := self.base_bytes + max(apart, self.preparing_bytes) - sum(found)) > 0:
-            return found._replace(transfers=found.transfers + excess)
-        return found
+        transfers, on_host = self._transfers(choice, moved, staying), self.device == "cpu"
+        slack = _SLACK[self.device] * (heap + transfers[0] + (0 if on_host else large + sum(state)))
+        passes = int(heap + large) + demand.batch_bytes, int(sum(transfers))
+        found = Breakdown(*state, *passes, saving * on_host, self.base_bytes + self.kept_bytes + int(slack))
+        excess = self.base_bytes + self._outside_passes(choice, state, saving * on_host) - sum(found)
+        return found._replace(transfers=found.transfers + max(0, excess))
+
+    def _outside_passes(self, choice: Choice, state: Sequence[int], saving: int) -> int:
+        """A unit is made whole before it is put in its place; a checkpoint or an export passes one tensor at a time
+        through two buffers; and the encoders run before all that."""
+        whole = max(unit.gathered + unit.largest for unit in self.units) + self.built_bytes * (self.device == "cpu")
+        buffers = max(2 * max(unit.largest for unit in self.units), self.sampling_bytes)
+        between_steps = sum(state) + saving + buffers + _WINDOW_BYTES * bool(choice.offload_parts)
+        return max(self.preparing_bytes, self.kept_bytes + max(state[0] + whole, between_steps))
 
     def headroom(self, choice: Choice, demand: Demand) -> int:
         """The part of the peak that comes and goes, whatever the heap holds."""
@@ -148,7 +151,7 @@ class Forecaster:
         # Two blocks are gathered at a time, through a buffer; a gradient is copied into one to be reduced.
         block = max((unit.gathered for unit in blocks), default=0) * (3 if len(lasting) < len(blocks) else 1)
         total[0] += block + 2 * max((unit.whole_gradients for unit in blocks), default=0)
-        total[1] += root.gathered + (root.whole_gradients if not self.stage else root.gradients)
+        total[1] += root.gathered + root.whole_gradients * (not self.stage)
         return total
 
     def seconds(self, choice: Choice, demand: Demand) -> float:

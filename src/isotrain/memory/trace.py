@@ -36,6 +36,8 @@ def load(size: float = 0) -> Load:
 class Footprint:
     """Without the parameters and their accumulated gradients."""
 
+    #: The blocks are recomputed in this order, which need not be that of their calls.
+    numbers: dict[str, int]
     #: For each block, what it keeps for the backward pass; and its output, which is all it keeps if it is recomputed.
     saved: dict[str, Load] = field(default_factory=dict)
     outputs: dict[str, Load] = field(default_factory=dict)
@@ -49,9 +51,10 @@ class Footprint:
 
     def phases(self, recomputed: int) -> list[Load]:
         """The peak of each. The heap that one leaves free serves the large tensors of the next."""
-        kept = [(self.outputs if n < recomputed else self.saved)[name] for n, name in enumerate(self.saved)]
+        again = [self.numbers[name] < recomputed for name in self.saved]
+        kept = [(self.outputs if redone else self.saved)[name] for name, redone in zip(self.saved, again, strict=True)]
         held = sum(kept, load())
-        others = held - kept[-1] if recomputed < len(kept) else held
+        others = held - kept[-1] if not all(again[-1:]) else held
         return [self.top + held, self.inside + others, self.bottom]
 
 
@@ -88,7 +91,7 @@ class Tracer(TorchDispatchMode):
 
     def trace(self, forward: Callable[[], Tensor]) -> Footprint:
         """`forward` returns the loss. If that needs a gradient, the backward pass is traced too."""
-        self._footprint, self._twins = Footprint(), dict[object, tuple[str, Any]]()
+        self._footprint, self._twins = Footprint(_numbered(self._blocks)), dict[object, tuple[str, Any]]()
         self._phase, self._held = "inside", self._live
         self._peak = self._start = self._live
         with self:
@@ -161,6 +164,10 @@ class Tracer(TorchDispatchMode):
             weakref.finalize(storage, free, id(storage), load(storage.nbytes()))
 
 
+def _numbered(blocks: Mapping[str, nn.Module]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(blocks)}
+
+
 def guess(module: nn.Module, blocks: Mapping[str, nn.Module], tokens: int, element_bytes: int) -> Footprint:
     """For a module whose shapes depend on values. A matrix keeps about one and a half times its inputs and outputs."""
 
@@ -172,4 +179,12 @@ def guess(module: nn.Module, blocks: Mapping[str, nn.Module], tokens: int, eleme
     outputs = {name: min(widths(block), default=0) * per_width for name, block in blocks.items()}
     largest = max((parameter.numel() for parameter in module.parameters()), default=0)
     top = 3 * max(widths(module), default=0) * per_width + load(4 * largest)
-    return Footprint(saved, outputs, top, 2 * np.max([load(), *saved.values()], axis=0), 2 * load(4 * largest), False)
+    return Footprint(
+        _numbered(blocks),
+        saved,
+        outputs,
+        top,
+        2 * np.max([load(), *saved.values()], axis=0),
+        2 * load(4 * largest),
+        False,
+    )

@@ -42,16 +42,17 @@ def stored_config(name: str | os.PathLike[str], revision: str | None = None) -> 
     return {key: value for key, value in values.items() if key not in _BOOKKEEPING}
 
 
-def stored_weights(name: str | os.PathLike[str], revision: str | None = None) -> dict[str, Tensor]:
+def stored_weights(name: str | os.PathLike[str], revision: str | None = None, stem: str = "model") -> dict[str, Tensor]:
     """Views of the files, in the types that they are stored in."""
     try:
-        return load_file(_fetch(name, _WEIGHTS, revision))
+        return load_file(_fetch(name, f"{stem}.safetensors", revision))
     except OSError as absent:
         try:
-            index = json.loads(_fetch(name, f"{_WEIGHTS}.index.json", revision).read_text(encoding="utf-8"))
+            index = json.loads(_fetch(name, f"{stem}.safetensors.index.json", revision).read_text(encoding="utf-8"))
         except OSError:
             raise absent from None
-    files = [_fetch(name, Path(file).name, revision) for file in sorted(set(index["weight_map"].values()))]
+    shards = sorted({str(Path(stem).with_name(Path(file).name)) for file in index["weight_map"].values()})
+    files = [_fetch(name, shard, revision) for shard in shards]
     return {key: tensor for file in files for key, tensor in load_file(file).items()}
 
 

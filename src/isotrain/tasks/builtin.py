@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import RenderableType
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from isotrain.config import Split
+from isotrain.config import Config, Split
 from isotrain.data.examples import Examples
+from isotrain.errors import UserError
 from isotrain.task import Attachment, Task
 
 
@@ -22,6 +24,8 @@ class Decoding:
     temperature: float | None = None
     beams: int | None = None
     instruction: str | None = None
+    language: str | None = None
+    task: str | None = None
     size: str | None = None
     frames: int | None = None
     fps: float | None = None
@@ -55,3 +59,16 @@ class BuiltinTask(Task):
     def merge(self, folder: Path) -> None:
         """Write the exported adapter, merged into its base, as a whole model."""
         raise NotImplementedError
+
+
+def refuse_changed(config: Config, keys: str, what: str) -> None:
+    for key in keys.split():
+        section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+        if getattr(section, name) != type(section).model_fields[name].default:
+            raise UserError(f"{key}: has no meaning for {what}; leave it out")
+
+
+def on_device(batch: Any, model: nn.Module) -> Any:
+    """Where the model computes. Its weights may be offloaded."""
+    mesh = getattr(weight := next(model.parameters()), "device_mesh", None)
+    return tree_map_only(Tensor, lambda x: x.to(mesh.device_type if mesh else weight.device), batch)

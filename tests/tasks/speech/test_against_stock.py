@@ -41,6 +41,7 @@ class Plain:
             length = next(n for n in itertools.count(len(wave)) if count(n) > count(n - 1) and count(n) % stride == 0)
             return self.encoder(F.pad(values, (0, length - len(wave)))).last_hidden_state
         wave, windows = np.pad(wave, (0, -len(wave) % (32000 if self.config.model.pad_audio else 320 * stride))), []
+        own, wave = len(wave) // 320, np.pad(wave, (0, max(0, 6 * 320 - len(wave))))  # a fifteenth of the window
         for begin in range(0, len(wave), 32000):
             piece = wave[begin : begin + 32000]
             mel = self.extractor(piece, sampling_rate=16000, max_length=len(piece), return_tensors="pt").input_features
@@ -48,7 +49,7 @@ class Plain:
             table = self.encoder.embed_positions
             self.encoder.config.max_source_positions = table.num_embeddings = mel.shape[-1] // 2
             windows.append(self.encoder(mel).last_hidden_state)
-        return torch.cat(windows, 1)
+        return torch.cat(windows, 1)[:, :own]
 
     def audio(self, wave):
         x, parts, kind = self.frames(wave), self.projector, self.config.model.projector

@@ -25,6 +25,7 @@ from isotrain.terminal import log
 
 # SpecAugment's vector. Checkpoints that were tuned for recognition often lack it.
 _MASK_VECTOR = "masked_spec_embed"
+_LEAST_SHARE_OF_WINDOW = 15
 
 
 class Hearing(ABC):
@@ -91,7 +92,7 @@ class Hearing(ABC):
     def _encode(self, network: Any, window: Tensor) -> Tensor: ...
 
     def encode(self, network: Any, inputs: Sequence[Tensor]) -> Tensor:
-        """[frames, width]"""
+        """[frames, width]. A very short clip may get more frames than its own."""
         return torch.cat([self._encode(network, window[None])[0] for window in inputs])
 
 
@@ -111,7 +112,7 @@ class _Whisper(Hearing):
         return WhisperEncoder if self.architecture.architectures == ["WhisperEncoder"] else AutoModel
 
     def _widest_elements(self, samples: int) -> int:
-        return 16 * self.width * min(self.frames(samples), self._window) + 8 * samples
+        return 16 * self.width * min(self.frames(samples) + 100, self._window) + 8 * samples
 
     def _encoder_of(self, network: Any) -> Any:
         encoder = getattr(network, "encoder", network)
@@ -123,7 +124,9 @@ class _Whisper(Hearing):
         return unit * math.ceil(samples / (unit * self._samples_per_frame))
 
     def inputs(self, wave: NDArray[np.float32]) -> list[Tensor]:
-        wave = np.pad(wave, (0, self.frames(len(wave)) * self._samples_per_frame - len(wave)))
+        # It has always had silence to compare a word with, and tells short words apart far better with a little.
+        frames = max(self.frames(len(wave)), self._window // _LEAST_SHARE_OF_WINDOW)
+        wave = np.pad(wave, (0, frames * self._samples_per_frame - len(wave)))
         windows = np.split(wave, range(step := self._window * self._samples_per_frame, len(wave), step))
         options = {"sampling_rate": self.rate, "padding": "longest", "truncation": False, "return_tensors": "pt"}
         return [self.extractor(window, **options)["input_features"][0] for window in windows]

@@ -1,6 +1,5 @@
 """The speech task's examples: audio positions, then the instruction and the transcript as tokens."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from isotrain.config import Config, Split
 from isotrain.data.cache import content_key
-from isotrain.data.examples import Draw, Examples, Needs, RowCounts
+from isotrain.data.examples import Draw, Needs, RowCounts
 from isotrain.data.rows import Row
 from isotrain.data.store import Features
 from isotrain.errors import UserError
@@ -20,6 +19,7 @@ from isotrain.tasks.speech.encoders import Hearing
 from isotrain.tasks.speech.frozen import FrozenEncoder
 from isotrain.tasks.speech.module import SpeechBatch, Utterance
 from isotrain.tasks.speech.recordings import Listing, Recording
+from isotrain.tasks.speech.transcriber import Recordings, token_budget
 from isotrain.tasks.text.batch import Tokens, pack
 from isotrain.tasks.text.encode import Encoder
 
@@ -37,7 +37,6 @@ class Listener:
     words: Encoder
     #: The language model's count of positions.
     limit: int | None
-    #: Of the densest transcript in the training data, each clip counting a second longer than it is.
     tokens_per_second: float = 0.0
 
     def prompt(self, instruction: str | None) -> str:
@@ -52,16 +51,15 @@ class Listener:
 
     def utterance(self, key: int, audio: list[Tensor], samples: int, prompt: list[int]) -> Utterance:
         positions, seconds = self.positions(samples), samples / self.hearing.rate
-        budget = self.config.eval.max_new_tokens or math.ceil(2 * self.tokens_per_second * (seconds + 1))
+        budget = self.config.eval.max_new_tokens or token_budget(self.tokens_per_second, seconds)
         room = budget if self.limit is None else self.limit - positions - len(prompt)
-        return Utterance(key, audio, positions, torch.tensor(prompt), min(budget, room))
+        return Utterance(key, audio, self.hearing.frames(samples), positions, torch.tensor(prompt), min(budget, room))
 
 
-class SpeechExamples(Examples):
+class SpeechExamples(Recordings):
     def __init__(self, listing: Listing, listener: Listener, split: Split) -> None:
-        recordings, counts, weights = listing
-        self._listener, self._rows, self._split = listener, counts, split
-        self.recordings: list[Recording] = []
+        recordings, counts, _ = listing
+        self._listener, kept = listener, list[Recording]()
         self.texts: list[Tokens] = []
         self._features: Features | None = None
         settings = listener.config.data
@@ -74,15 +72,13 @@ class SpeechExamples(Examples):
         )
         for recording, text in zip(recordings, texts, strict=True):
             if (length := listener.positions(recording.samples) + len(text.ids)) <= (settings.max_length or length):
-                self.recordings.append(recording)
+                kept.append(recording)
                 self.texts.append(text)
             elif settings.overlong == "error":
                 raise UserError(f"{recording.media}: {length} positions, but data.max_length is {settings.max_length}")
             else:
                 counts.dropped["longer than data.max_length"] += 1
-        if not self.recordings:
-            raise UserError(f"data.{split}: no example is left: {counts}; data.max_length is {settings.max_length}")
-        self.mixture = [(sum(each.source == n for each in self.recordings), weight) for n, weight in enumerate(weights)]
+        super().__init__(kept, listing, f"data.{split}", f"data.max_length is {settings.max_length}")
         instructions = {each.instruction for each in self.recordings}
         self._prompts = {each: listener.words.prompt_ids("completion", listener.prompt(each)) for each in instructions}
 
@@ -91,14 +87,7 @@ class SpeechExamples(Examples):
 
     def prepare(self) -> None:
         if self._listener.frozen is not None:
-            self._features = self._listener.frozen.prepare(self.recordings, f"data.{self._split}")
-
-    def __len__(self) -> int:
-        return len(self.recordings)
-
-    @property
-    def rows(self) -> RowCounts:
-        return self._rows
+            self._features = self._listener.frozen.prepare(self.recordings, self._key)
 
     @cached_property
     def digest(self) -> str:
@@ -106,9 +95,6 @@ class SpeechExamples(Examples):
         encoder = self._listener.frozen and self._listener.hearing.identity()
         texts = [content_key(text.ids.tolist(), text.answer) for text in self.texts]
         return content_key(encoder, [each.digest for each in self.recordings], texts)
-
-    def fingerprints(self) -> list[str]:
-        return [each.digest for each in self.recordings]
 
     def positions(self, index: int) -> int:
         return self._listener.positions(self.recordings[index].samples)

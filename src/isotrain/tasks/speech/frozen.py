@@ -17,7 +17,7 @@ from isotrain.parallel.world import own_device
 from isotrain.tasks.speech.encoders import Hearing
 from isotrain.tasks.speech.recordings import Recording
 
-_ENCODING = "audio frames 1"  # raise it when the same sound should give other frames
+_ENCODING = "audio frames 2"  # raise it when the same sound should give other frames
 
 
 class FrozenEncoder:
@@ -62,4 +62,4 @@ class FrozenEncoder:
         with self._lock, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             network, inputs = self._load(), [window.to(self._device) for window in self._hearing.inputs(wave)]
             with keyed.within(""):
-                return self._hearing.encode(network, inputs).cpu()
+                return self._hearing.encode(network, inputs)[: self._hearing.frames(len(wave))].cpu()

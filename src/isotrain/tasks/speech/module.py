@@ -1,11 +1,10 @@
 """The module that is trained: a language model whose first positions are projected audio."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from isotrain.dropout import drawing_from
@@ -14,7 +13,7 @@ from isotrain.models.projectors import Projector, QFormerProjector
 from isotrain.task import Sums
 from isotrain.tasks.speech.decoding import decode
 from isotrain.tasks.speech.encoders import TrainedEncoder
-from isotrain.tasks.speech.scoring import error_counts
+from isotrain.tasks.speech.transcriber import Transcribing
 from isotrain.tasks.text.batch import TokenBatch
 from isotrain.tasks.text.module import Inserted, LanguageModel
 
@@ -23,6 +22,8 @@ class Utterance(NamedTuple):
     key: int
     #: A frozen encoder's frames, or the inputs of one that trains.
     audio: list[Tensor]
+    #: How many of the encoder's frames are the clip's own, and the positions that they become.
+    frames: int
     positions: int
     #: What follows the audio when there is no transcript yet, and the most tokens that one may have.
     prompt: Tensor
@@ -38,7 +39,7 @@ class SpeechBatch(NamedTuple):
     audio_rows: Tensor | None = None
 
 
-class SpeechModel(nn.Module):
+class SpeechModel(Transcribing):
     def __init__(
         self,
         encoder: TrainedEncoder | None,
@@ -50,8 +51,6 @@ class SpeechModel(nn.Module):
         super().__init__()
         self.encoder, self.projector, self.language = encoder, projector, language
         self.to_text, self.beams = to_text, beams
-        #: What this rank has written in evaluation, by the example's number.
-        self.hypotheses: dict[int, str] = {}
 
     def forward(self, batch: SpeechBatch) -> Sums:
         if batch.audio_rows is None:  # the probe of the fast path
@@ -60,10 +59,8 @@ class SpeechModel(nn.Module):
         sums = self.language(batch.tokens, Inserted(batch.audio_rows, audio))
         if self.training:
             return sums
-        counts: Counter[str] = Counter()
-        for utterance, text in zip(batch.utterances, self._transcribe(batch.utterances, audio), strict=True):
-            self.hypotheses[utterance.number] = text
-            counts.update(error_counts(utterance.reference, text))
+        numbers, references = [each.number for each in batch.utterances], [each.reference for each in batch.utterances]
+        counts = self.tally(numbers, references, self._transcribe(batch.utterances, audio))
         group = self.language.sequence_group  # all of its ranks have decoded the same clips
         return sums | {name: sums["loss"].new_tensor(0 if group and group.rank else n) for name, n in counts.items()}
 
@@ -73,6 +70,7 @@ class SpeechModel(nn.Module):
     def _project(self, utterances: Sequence[Utterance]) -> Tensor:
         audio, keys = [each.audio for each in utterances], [each.key for each in utterances]
         frames = [each for [each] in audio] if self.encoder is None else self.encoder(audio, keys)
+        frames = [heard[: each.frames] for heard, each in zip(frames, utterances, strict=True)]
         if not isinstance(self.projector, QFormerProjector):
             return self.projector(frames)
         projected = []

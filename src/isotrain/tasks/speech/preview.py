@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from isotrain.tasks.speech.examples import SpeechExamples
+from isotrain.tasks.speech.transcriber import Recordings
 from isotrain.tasks.text.preview import bars, marked
 from isotrain.terminal import printable
 
@@ -15,11 +16,19 @@ _BINS = 10
 
 
 def preview(examples: SpeechExamples, tokenizer: Any, count: int) -> Iterator[RenderableType]:
-    for index, recording in enumerate(examples.recordings[:count]):
-        about = f"{printable(str(recording.media.path))}, {recording.seconds:.2f} s, targets in ⟦ ⟧"
-        yield Text(f"\nExample {index + 1}: {about}", style="bold")
+    for index, text in enumerate(examples.texts[:count]):
         audio = Text.assemble((f"⟨{examples.positions(index)} audio positions⟩", "cyan"))
-        yield audio + marked(examples.texts[index], tokenizer)
+        yield from (heading(examples, index), audio + marked(text, tokenizer))
+    yield from durations(examples)
+
+
+def heading(examples: Recordings, index: int) -> Text:
+    recording = examples.recordings[index]
+    about = f"{printable(str(recording.media.path))}, {recording.seconds:.2f} s, targets in ⟦ ⟧"
+    return Text(f"\nExample {index + 1}: {about}", style="bold")
+
+
+def durations(examples: Recordings) -> Iterator[Text]:
     seconds = np.array([recording.seconds for recording in examples.recordings])
     totals = f"{seconds.sum() / 3600:,.2f} hours in all, median {np.median(seconds):.2f} s"
     yield Text(f"\nDurations of {len(examples):,} clips: {totals}", style="bold")

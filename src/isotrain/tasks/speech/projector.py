@@ -15,6 +15,8 @@ from isotrain.models.projectors import ConvProjector, LinearProjector, Projector
 from isotrain.terminal import log
 
 FILE = "projector.safetensors"
+# Frames share a large mean, so at torch's usual scale each AdamW step moves the output by more than a word does.
+_GAIN = 5
 _SLAM_PREFIX = "encoder_projector."
 
 
@@ -26,6 +28,9 @@ def make_projector(settings: Model, inputs: int, outputs: int, seed: int) -> Pro
         else:
             kind = LinearProjector if settings.projector == "linear" else ConvProjector
             projector = kind(inputs, outputs, settings.projector_stride)
+    if isinstance(projector, LinearProjector):
+        for layer in (projector.linear1, projector.linear2):
+            layer.weight.data *= _GAIN
     if settings.projector_weights is not None:
         own, stored = projector.state_dict(), _read(Path(settings.projector_weights))
         for name in sorted(own.keys() | stored.keys()):

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +22,8 @@ from isotrain.terminal import log
 
 _FILES = ("source", "audio", "audio_filepath", "path", "file_name", "file", "wav")
 _TRANSCRIPTS = ("target", "text", "sentence", "transcription", "transcript")
-_KEYS, _INSTRUCTIONS, _TIMES = ("key", "id"), ("instruction", "prompt"), ("offset", "duration", "end")
+_OPTIONS = {"instruction": ("instruction", "prompt"), "language": ("language", "lang", "locale"), "task": ("task",)}
+_KEYS, _TIMES = ("key", "id"), ("offset", "duration", "end")
 _SURVEY = "audio survey 2"  # raise it when the same file should give other measurements
 # Manifests round their times.
 _OVERRUN_SECONDS = 0.1
@@ -31,7 +33,7 @@ class _Listed(NamedTuple):
     key: str
     media: Media
     transcript: str
-    instruction: str | None
+    options: Mapping[str, str]
     source: int
     #: In seconds, if it is a part of the file.
     start: float | None
@@ -43,7 +45,7 @@ class Recording:
     key: str
     media: Media
     transcript: str
-    instruction: str | None
+    options: Mapping[str, str]
     #: The number of its source in a mix.
     source: int
     #: In the file's own samples, if it is a part of it.
@@ -57,6 +59,10 @@ class Recording:
     def seconds(self) -> float:
         return self.samples / self.rate
 
+    @property
+    def instruction(self) -> str | None:
+        return self.options.get("instruction")
+
     def wave(self) -> Wave:
         with naming(self.media):
             return read_audio(self.media.path, self.rate, self.span)
@@ -69,11 +75,13 @@ class Listing(NamedTuple):
     weights: list[float]
 
 
-def list_recordings(config: Config, split: Split, rate: int) -> Listing | None:
+def list_recordings(config: Config, split: Split, rate: int, options: Sequence[str]) -> Listing | None:
+    """`options` are what a row may say beside its recording and its transcript."""
+    names = {option: _OPTIONS[option] for option in options}
     if (settings := config.data).source(split) is None:
         return None
     reading, counts = (
-        Reading(config, split, _FILES + _TRANSCRIPTS + _KEYS + _INSTRUCTIONS + _TIMES, speech_folder),
+        Reading(config, split, _FILES + _TRANSCRIPTS + _KEYS + _TIMES + sum(names.values(), ()), speech_folder),
         RowCounts(),
     )
     for part in reading.parts:
@@ -85,7 +93,8 @@ def list_recordings(config: Config, split: Split, rate: int) -> Listing | None:
         texts = row.optional_text(_KEYS) or media.path.stem, media, row.text(row.first_of(_TRANSCRIPTS))
         start, duration, end = (_seconds(row, name) if "offset" in row.values else None for name in _TIMES)
         end = math.inf if start is None else end if end is not None else start + (duration or math.inf)
-        return _Listed(*texts, row.optional_text(_INSTRUCTIONS), part.source, start, end)
+        given = {option: text for option in names if (text := row.optional_text(names[option]))}
+        return _Listed(*texts, given, part.source, start, end)
 
     listed, recordings = list(reading.parsed(reading.parts, parse, counts)), []
     usable = survey([each.media for each in listed], measure_audio, _SURVEY, settings.max_broken or 0, counts)

@@ -1,10 +1,8 @@
 """Teaching a causal language model to transcribe, through an audio encoder and a projector."""
 
 import copy
-import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,6 @@ import torch
 from rich.console import RenderableType
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from isotrain.config import Config, Data, Split
 from isotrain.data.audio import read_audio
@@ -20,8 +17,8 @@ from isotrain.data.examples import Draw, Examples
 from isotrain.data.media import Media, naming
 from isotrain.errors import UserError
 from isotrain.parallel.sequence import SequenceGroup
-from isotrain.task import Attachment, Rehearse, Sample
-from isotrain.tasks.builtin import BuiltinTask, Decoding
+from isotrain.task import Rehearse
+from isotrain.tasks.builtin import Decoding, on_device, refuse_changed
 from isotrain.tasks.notes import read_notes, write_notes
 from isotrain.tasks.speech import projector
 from isotrain.tasks.speech.encoders import TrainedEncoder, open_encoder
@@ -30,7 +27,7 @@ from isotrain.tasks.speech.frozen import FrozenEncoder
 from isotrain.tasks.speech.module import SpeechBatch, SpeechModel, Utterance
 from isotrain.tasks.speech.preview import preview
 from isotrain.tasks.speech.recordings import list_recordings
-from isotrain.tasks.speech.scoring import error_counts, error_rates
+from isotrain.tasks.speech.transcriber import Recordings, Transcriber
 from isotrain.tasks.text.encode import Encoder
 from isotrain.tasks.text.module import LanguageModel
 from isotrain.tasks.text.task import TextTask
@@ -38,10 +35,9 @@ from isotrain.tasks.text.task import TextTask
 _ENCODER, _LANGUAGE_MODEL = "encoder", "language_model"
 
 
-class SpeechTask(BuiltinTask):
+class SpeechTask(Transcriber):
     """The language model is the text task's, with its fast path, LoRA and export."""
 
-    best_by = "val_wer"
     evaluation_cost = 3
     decoding_options = ("max_new_tokens", "beams", "instruction")
 
@@ -67,7 +63,7 @@ class SpeechTask(BuiltinTask):
             self.recall(notes.learnt)
 
     def examples(self, split: Split) -> SpeechExamples | None:
-        if (listing := list_recordings(self.config, split, self.listener.hearing.rate)) is None:
+        if (listing := list_recordings(self.config, split, self.listener.hearing.rate, ["instruction"])) is None:
             return None
         examples = SpeechExamples(listing, self.listener, split)
         if split == "train":
@@ -127,23 +123,9 @@ class SpeechTask(BuiltinTask):
     def flops(self, model: nn.Module, sizes: Sequence[int], weight: float) -> float:
         return self.text.flops(model, sizes, weight)
 
-    def metrics(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
-        return {"val_loss": sums["loss"] / weight, "val_accuracy": sums["correct"] / weight, **error_rates(sums)}
-
-    def records(self, model: nn.Module, examples: Examples) -> Attachment | None:
-        assert isinstance(model, SpeechModel) and isinstance(examples, SpeechExamples)
-        hypotheses = {number: text for own in self.world.gather(model.hypotheses) for number, text in own.items()}
-        model.hypotheses.clear()
-        return Attachment(".jsonl", partial(_write_transcripts, examples, hypotheses)) if hypotheses else None
-
-    def samples(self, model: nn.Module, examples: Examples) -> list[Sample]:
+    def transcribe(self, model: nn.Module, examples: Recordings, index: int) -> str:
         assert isinstance(examples, SpeechExamples)
-        shown: list[Sample] = []
-        for index, recording in enumerate(examples.recordings[: self.config.eval.samples or 0]):
-            output = _transcribe(model, examples.utterance(Draw(index, 0)))
-            shown.append({"audio": str(recording.media.path), "reference": recording.transcript, "output": output})
-        records = self.records(model, examples)
-        return shown if records is None else [{"transcripts": records}, *shown]
+        return _transcribe(model, examples.utterance(Draw(index, 0)))
 
     def generate(self, model: nn.Module, prompt: str, decoding: Decoding, number: int) -> str:
         assert isinstance(model, SpeechModel)
@@ -190,7 +172,10 @@ class SpeechTask(BuiltinTask):
 def _check(config: Config) -> None:
     settings = config.model
     if settings.encoder is None:
-        raise UserError("model.encoder: required (a Whisper, WavLM, HuBERT or wav2vec2 model)")
+        raise UserError(
+            "model.encoder: required (a Whisper, WavLM, HuBERT or wav2vec2 model), unless model.name is Whisper"
+        )
+    refuse_changed(config, "data.language data.task", "a speech LLM, which takes data.instruction")
     if settings.lora is not None and _LANGUAGE_MODEL in settings.unfreeze:
         raise UserError("model.unfreeze: the language model is tuned with model.lora or in full, not both")
     if settings.lora is not None and not settings.pretrained:
@@ -203,13 +188,4 @@ def _check(config: Config) -> None:
 
 def _transcribe(model: nn.Module, utterance: Utterance) -> str:
     assert isinstance(model, SpeechModel)
-    device = next(model.parameters()).device
-    return model.generate([tree_map_only(Tensor, lambda x: x.to(device), utterance)])[0]
-
-
-def _write_transcripts(examples: SpeechExamples, hypotheses: Mapping[int, str], path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for number, recording in enumerate(examples.recordings):
-            texts = {"reference": recording.transcript, "hypothesis": hypotheses[number]}
-            line = {"key": recording.key, **texts, **error_counts(**texts)}
-            file.write(json.dumps(line, ensure_ascii=False) + "\n")
+    return model.generate([on_device(utterance, model)])[0]

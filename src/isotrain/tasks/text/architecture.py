@@ -10,21 +10,26 @@ from isotrain.config import Model
 from isotrain.errors import UserError, brief, suggest
 
 
-def load_architecture(settings: Model) -> Any:
-    key = "model.name" if settings.type is None else "model.type"
+def configured(settings: Model) -> Any:
     stock = _stock_config(settings)
     known = {*stock.to_dict(), *stock.attribute_map}
     for name in settings.overrides:
         if name not in known:
             raise UserError(f"model.overrides.{name}: {stock.model_type} has no such setting{suggest(name, known)}")
+    if getattr(stock, "quantization_config", None):
+        raise UserError(f"model.name: {settings.name} is quantised; train its unquantised version")
+    return _with_overrides(stock, settings) if settings.overrides else stock
+
+
+def load_architecture(settings: Model) -> Any:
+    """Of a causal language model."""
+    key, architecture = "model.name" if settings.type is None else "model.type", configured(settings)
     if settings.overrides.get("output_router_logits"):
         raise UserError("model.overrides.output_router_logits: set model.router_loss instead")
-    remote = settings.trust_remote_code and "AutoModelForCausalLM" in getattr(stock, "auto_map", {})
-    if stock.is_encoder_decoder or not (remote or type(stock) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        raise UserError(f"{key}: {settings.name or settings.type} ({stock.model_type}) is not a causal language model")
-    if getattr(stock, "quantization_config", None):
-        raise UserError(f"{key}: {settings.name} is quantised; train its unquantised version")
-    architecture = _with_overrides(stock, settings) if settings.overrides else stock
+    remote = settings.trust_remote_code and "AutoModelForCausalLM" in getattr(architecture, "auto_map", {})
+    if architecture.is_encoder_decoder or not (remote or type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        name = f"{settings.name or settings.type} ({architecture.model_type})"
+        raise UserError(f"{key}: {name} is not a causal language model")
     if getattr(architecture, "is_decoder", None) is False and architecture.model_type.endswith(("bert", "berta")):
         raise UserError(f"{key}: {architecture.model_type} sees ahead unless model.overrides.is_decoder is true")
     return architecture

@@ -74,4 +74,4 @@ def point_at(config: Config, folder: Path) -> str:
             model.name = str(folder / BASE)
     config.model, config.data.chat_template = model, None
     notes = read_notes(folder)
-    return notes.learnt["schema"] if notes else "text"
+    return notes.learnt.get("schema", "text") if notes else "text"

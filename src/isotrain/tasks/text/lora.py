@@ -24,16 +24,18 @@ def resolve_lora(settings: Lora) -> Lora:
         )
     stored = _stored_config(settings.adapter)
     targets = None if isinstance(stored.target_modules, str) else sorted(stored.target_modules or []) or None
-    given_targets = settings.targets and sorted(settings.targets)
-    for key, given, own in [
-        ("rank", settings.rank, stored.r),
-        ("alpha", settings.alpha, stored.lora_alpha),
-        ("targets", given_targets, targets),
-    ]:
-        if given is not None and given != own:
+    return agreeing(
+        settings, Lora(rank=stored.r, alpha=stored.lora_alpha, dropout=stored.lora_dropout, targets=targets)
+    )
+
+
+def agreeing(settings: Lora, stored: Lora) -> Lora:
+    for key in ("rank", "alpha", "targets"):
+        given, own = getattr(settings, key), getattr(stored, key)
+        if given is not None and (sorted(given) if key == "targets" else given) != own:
             raise UserError(f"model.lora.{key}: {given}, but the adapter has {own}; leave the key out")
-    dropout = stored.lora_dropout if settings.dropout is None else settings.dropout
-    return Lora(rank=stored.r, alpha=stored.lora_alpha, dropout=dropout, targets=targets, adapter=settings.adapter)
+    dropout = stored.dropout if settings.dropout is None else settings.dropout
+    return stored.model_copy(update={"dropout": dropout, "adapter": settings.adapter})
 
 
 def _stored_config(adapter: str) -> Any:
@@ -46,7 +48,14 @@ def _stored_config(adapter: str) -> Any:
     return stored
 
 
-def add_adapter(network: Any, settings: Lora, trained_tokens: list[int], seed: int) -> Any:
+def add_adapter(
+    network: Any,
+    settings: Lora,
+    trained_tokens: list[int],
+    seed: int,
+    task_type: str | None = "CAUSAL_LM",
+    excluded: str | None = None,
+) -> Any:
     """Put LoRA layers into `network`. The rows of `trained_tokens` in its embedding and output layer train too."""
     if settings.adapter is not None and next(network.parameters()).is_meta:  # for the forecast
         return get_peft_model(network, replace(_stored_config(settings.adapter), inference_mode=False))
@@ -65,7 +74,8 @@ def add_adapter(network: Any, settings: Lora, trained_tokens: list[int], seed: i
         tokens = {names[layer]: trained_tokens for layer in ([embedding] if tied else [embedding, head])}
     assert settings.alpha is not None
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=task_type,
+        exclude_modules=excluded,
         r=settings.rank,
         lora_alpha=int(settings.alpha) if settings.alpha == int(settings.alpha) else settings.alpha,
         lora_dropout=settings.dropout,

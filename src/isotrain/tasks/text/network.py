@@ -15,7 +15,7 @@ from isotrain.errors import UserError, brief
 from isotrain.terminal import log
 
 
-def build_network(architecture: Any, settings: Model, empty: bool = False) -> Any:
+def build_network(architecture: Any, settings: Model, empty: bool = False, auto: Any = AutoModelForCausalLM) -> Any:
     architecture = copy.deepcopy(architecture)
     text = architecture.get_text_config()
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -25,18 +25,18 @@ def build_network(architecture: Any, settings: Model, empty: bool = False) -> An
         text.output_router_logits = False
     try:
         with init_empty_weights(include_buffers=False):
-            skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
+            skeleton = auto.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
     except (ValueError, AssertionError, TypeError, KeyError, ZeroDivisionError) as error:
         raise UserError(f"model.overrides: {architecture.model_type} can't be built so: {brief(error)}") from None
     skeleton.tie_weights()
-    return _load(architecture, settings, options, skeleton) if settings.pretrained and not empty else skeleton
+    return _load(auto, architecture, settings, options, skeleton) if settings.pretrained and not empty else skeleton
 
 
-def _load(architecture: Any, settings: Model, options: dict[str, Any], skeleton: nn.Module) -> Any:
+def _load(auto: Any, architecture: Any, settings: Model, options: dict[str, Any], skeleton: nn.Module) -> Any:
     """Weights keep the type that they are stored in, as views of their file, until each is put in its place."""
     architecture.dtype = None
     try:
-        network, report = AutoModelForCausalLM.from_pretrained(
+        network, report = auto.from_pretrained(
             settings.name,
             config=architecture,
             revision=settings.revision,

@@ -17,7 +17,7 @@ from isotrain.errors import UserError
 from isotrain.keys import derive
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.task import Rehearse
-from isotrain.tasks.builtin import BuiltinTask, Decoding
+from isotrain.tasks.builtin import BuiltinTask, Decoding, on_device
 from isotrain.tasks.notes import write_notes
 from isotrain.tasks.text import exporting
 from isotrain.tasks.text.architecture import fit_to_tokenizer, load_architecture, position_limit
@@ -222,7 +222,7 @@ class TextTask(BuiltinTask):
         assert isinstance(model, LanguageModel)
         most = decoding.max_new_tokens or _DEFAULT_NEW_TOKENS
         room = min(most, self.limit - len(prompt)) if self.limit else most
-        ids = model.generate(torch.tensor(prompt, device=self._network.device), room, decoding.temperature or 0)
+        ids = model.generate(on_device(torch.tensor(prompt), model), room, decoding.temperature or 0)
         return self.decode(ids[:-1] if ids[-1] in stop_tokens(self._network) else ids)
 
     def decode(self, ids: list[int]) -> str:

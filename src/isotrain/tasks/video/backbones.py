@@ -31,10 +31,13 @@ class Query(NamedTuple):
     noisy: Tensor | None  # [T], false on the frames that are given clean
     shape: Shape
     fps: float
+    #: What guidance steers away from, for a model without a null caption of its own.
+    empty_caption: Tensor | None = None
 
 
 class Backbone(ABC):
     network_class: type[Pretrained]
+    weights_file = "model"
 
     def __init__(self, settings: Model, values: Mapping[str, Any]) -> None:
         """`values` are the fields of the config that are given. For fresh weights, `fit` adds what the encoders say."""
@@ -74,7 +77,7 @@ class Backbone(ABC):
             return network
         name, own = str(self._settings.name), network.state_dict()
         try:
-            stored = stored_weights(name, self._settings.revision)
+            stored = stored_weights(name, self._settings.revision, self.weights_file)
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise UserError(f"model.name: can't load the weights of {name}: {brief(error)}") from None
         for key, tensor in own.items():
@@ -114,8 +117,8 @@ class Backbone(ABC):
     def flops(self, frames: int, positions: int) -> float:
         """Of a forward pass, in the blocks' products over the clip's tokens."""
 
-    @abstractmethod
-    def null_caption(self, network: Any, caption: Tensor) -> Tensor: ...
+    def null_caption(self, network: Any, caption: Tensor) -> Tensor:
+        return torch.zeros_like(caption)
 
     @abstractmethod
     def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]: ...
@@ -184,32 +187,29 @@ class _DiT(Backbone):
         width, config, tokens = self.config.hidden_size, self.config, frames * positions
         return config.depth * (2 * (6 + 2 * config.mlp_ratio) * width**2 + 4 * width * tokens) * tokens
 
-    def null_caption(self, network: Any, caption: Tensor) -> Tensor:
-        return torch.zeros_like(caption)
-
     def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]:
         [timestep] = _numbers(queries, [(query.timestep,) for query in queries])
         return network([query.latent for query in queries], timestep, *_captions(queries), _frame_masks(queries))
 
 
 _BACKBONES: dict[str, type[Backbone]] = {"STDiT3": _STDiT3, "DiT": _DiT}
-_SIZES = {size: backbone for backbone in _BACKBONES.values() for size in backbone.network_class.sizes}
+SIZES = {size: backbone for backbone in _BACKBONES.values() for size in backbone.network_class.sizes}
 
 
 def open_backbone(settings: Model, caption_drop: float | None) -> Backbone:
     """Reads a config, but no weights. A size in `model.name` is moved to `model.type`."""
-    if settings.name in _SIZES:
+    if settings.name in SIZES:
         settings.type, settings.name, settings.pretrained = settings.name, None, False
     if settings.name is not None:
         values = _stored(settings.name, settings.revision)
         if (backbone := _BACKBONES.get(str(values.get("model_type")))) is None:
             raise UserError(f"model.name: {settings.name} is {values.get('model_type')}; expected STDiT3 or DiT")
-    elif settings.type in _SIZES:
-        backbone = _SIZES[settings.type]
+    elif settings.type in SIZES:
+        backbone = SIZES[settings.type]
         values = dict(backbone.network_class.sizes[settings.type])
     else:
         problem = f"model.type: unknown size {settings.type!r}" if settings.type else "model.name: required"
-        raise UserError(f"{problem}; a fresh model's sizes are {', '.join(_SIZES)}")
+        raise UserError(f"{problem}; a fresh model's sizes are {', '.join(SIZES)}")
     if caption_drop is not None and settings.overrides.get("class_dropout_prob", caption_drop) != caption_drop:
         raise UserError("model.diffusion.caption_drop: model.overrides.class_dropout_prob says otherwise; keep one")
     values |= settings.overrides | ({} if caption_drop is None else {"class_dropout_prob": caption_drop})
@@ -222,5 +222,5 @@ def _stored(name: str, revision: str | None) -> dict[str, Any]:
     try:
         return stored_config(name, revision)
     except (OSError, ValueError, AttributeError) as error:
-        hint = "" if Path(name).is_dir() else suggest(name, _SIZES)
+        hint = "" if Path(name).is_dir() else suggest(name, SIZES)
         raise UserError(f"model.name: can't load a model from {name} ({brief(error)}){hint}") from None

@@ -83,6 +83,7 @@ class VideoExamples(Examples):
         self.mixture = [(sizes[number], weight) for number, weight in enumerate(listing.weights)]
         if self._states is None:
             self._ids, shortened = zip(*setup.captions.tokenize(self.captions), strict=True)
+            self._ids += tuple(ids for ids, _ in setup.captions.tokenize([""]) if setup.encodes_empty_caption)
         else:
             shortened = tuple(self._states.lengths[self._row_of] > setup.max_length)
         self._rows.shortened = len({row for row, cut in zip(self._row_of, shortened, strict=True) if cut})
@@ -108,8 +109,11 @@ class VideoExamples(Examples):
         pixels = max(9 * math.prod(each.shape[1:]) * sum(map(len, each.pieces())) for each in self.footage)
         if not will_cache(self._config, needed):
             return Needs(kept_bytes=compressor + text + pixels)
-        preparing = max(text, compressor + THREADS * pixels) * bool(needed)
-        return Needs(preparing, compressor * bool(self._config.eval.samples), needed)
+        preparing, sampling = (
+            (compressor + THREADS * pixels) * bool(needed),
+            compressor * bool(self._config.eval.samples),
+        )
+        return Needs(preparing, 0, needed, sampling, text * bool(needed))
 
     def prepare(self) -> None:
         """Run the frozen encoders into the cache and free them, or keep them at hand."""
@@ -172,6 +176,9 @@ class VideoExamples(Examples):
             return self._encoded_captions.tensor(index)
         return self._setup.captions.encode(self._ids[index])
 
+    def empty_caption(self) -> Tensor | None:
+        return self.caption(len(self)) if self._setup.encodes_empty_caption else None
+
     def batch(self, draws: Sequence[Draw]) -> list[Clip]:
         return [self._clip(draw) for draw in draws]
 
@@ -196,10 +203,19 @@ class VideoExamples(Examples):
         else:
             start = window if isinstance(footage.starts, range) else window * frames
             encoded = self._latents.tensor(self._footage_of[draw.index])[:, start : start + frames]
-        clean = setup.compressor.latent(encoded, generator)
+        clean = setup.compressor.latent(encoded, generator if setup.samples_posterior else None)
         noise = torch.randn(clean.shape, generator=generator)
         timestep = setup.objective.draw_timestep(generator, shape.height * shape.width * frames)
         noisy = draw_frame_mask(setup.diffusion.frame_masks, frames, generator)
         latent = by_frame(noisy, setup.objective.noised(clean, noise, timestep), clean)
-        query = Query(latent, timestep, self.caption(draw.index), noisy, shape, frame_rate(shape, setup.fps))
+        drops = setup.encodes_empty_caption and self._split == "train"
+        dropped = drops and derive(draw.key, "caption") < 2**63 * (setup.diffusion.caption_drop or 0)
+        query = Query(
+            latent,
+            timestep,
+            self.caption(len(self) if dropped else draw.index),
+            noisy,
+            shape,
+            frame_rate(shape, setup.fps),
+        )
         return Clip(query, clean, noise)

@@ -21,10 +21,10 @@ def write_encoders(settings: Model, folder: Path) -> None:
             source = next(place for place in places if (place / "config.json").is_file())
             (folder / role).mkdir()
             for file in filter(Path.is_file, source.iterdir()):
-                _place(file, folder / role / file.name)
+                link_or_copy(file, folder / role / file.name)
 
 
-def _place(file: Path, target: Path) -> None:
+def link_or_copy(file: Path, target: Path) -> None:
     if file.stat().st_size >= _LINKED_FROM_BYTES:
         with suppress(OSError):  # another disk
             return os.link(file.resolve(), target)

@@ -64,6 +64,7 @@ class RectifiedFlow(Objective):
     def _timestep(self, level: float, extent: int, scale: float) -> float:
         """With the transform, a larger clip gets more noise, since its neighbouring elements give more away."""
         ratio = scale * math.sqrt(extent) / 512 if self._settings.transform else 1
+        ratio *= self._settings.shift or 1
         return NOISIEST * ratio * level / (1 + (ratio - 1) * level)
 
     def noised(self, clean: Tensor, noise: Tensor, timestep: float) -> Tensor:

@@ -4,30 +4,31 @@ from functools import cached_property
 
 import torch
 
-from isotrain.config import Compressor, Config, Diffusion
+from isotrain.config import Config, Diffusion
 from isotrain.errors import UserError
-from isotrain.parallel.world import own_device
-from isotrain.tasks.video.backbones import open_backbone
+from isotrain.tasks.video.backbones import Backbone
 from isotrain.tasks.video.buckets import Buckets, Grid, Shape, default_buckets
 from isotrain.tasks.video.captions import CaptionEncoder
-from isotrain.tasks.video.compressors import open_compressor
+from isotrain.tasks.video.compressors import Compressor
 from isotrain.tasks.video.objectives import Step, make_objective
 
 
 class Setup:
     """The defaults are written into the config, so that the run records them."""
 
-    def __init__(self, config: Config) -> None:
-        self._config, model, data = config, config.model, config.data
-        self.diffusion = model.diffusion = model.diffusion or Diffusion()
+    #: Whether a latent is drawn from the autoencoder's posterior, or is its mode.
+    samples_posterior = True
+    #: Whether a dropped caption is the text encoder's empty one, and no business of the model's.
+    encodes_empty_caption = False
+
+    def __init__(self, config: Config, backbone: Backbone, compressor: Compressor) -> None:
+        self._config, self.backbone, self.compressor, data = config, backbone, compressor, config.data
+        self.diffusion = config.model.diffusion = config.model.diffusion or Diffusion()
         self.objective = make_objective(self.diffusion)
-        self.backbone = backbone = open_backbone(model, self.diffusion.caption_drop)
         if self.diffusion.objective == "iddpm" and not backbone.learns_variance:
             raise UserError("model.diffusion.objective: iddpm needs a model with pred_sigma or learn_sigma")
         if self.diffusion.frame_masks and backbone.patch[0] > 1:
             raise UserError("model.diffusion.frame_masks: they need patches of one frame")
-        model.compressor = model.compressor or Compressor()
-        self.compressor = compressor = open_compressor(model.compressor, own_device(config))
         backbone.fit("in_channels", compressor.channels, "model.compressor")
         self.grid = Grid(compressor.time_stride, *(compressor.space_stride * side for side in backbone.patch[1:]))
         data.buckets = data.buckets or default_buckets(self.grid)
@@ -41,11 +42,14 @@ class Setup:
 
     @cached_property
     def captions(self) -> CaptionEncoder:
-        if (name := self._config.model.text_encoder) is None:
-            raise UserError("model.text_encoder: the data brought its captions encoded; name the model that did that")
-        encoder = CaptionEncoder(name, self.max_length, own_device(self._config))
+        encoder = self._open_captions()
         self.backbone.fit("caption_channels", encoder.width, "model.text_encoder")
         return encoder
+
+    def _open_captions(self) -> CaptionEncoder:
+        if (name := self._config.model.text_encoder) is None:
+            raise UserError("model.text_encoder: the data brought its captions encoded; name the model that did that")
+        return CaptionEncoder(name, self.max_length, self._config)
 
     def tokens(self, shape: Shape) -> tuple[int, int]:
         return self.backbone.tokens(self.compressor.latent_shape(shape))

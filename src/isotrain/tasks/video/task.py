@@ -11,21 +11,23 @@ import torch
 from rich.console import RenderableType
 from torch import Tensor, nn
 
-from isotrain.config import Config, Split
+from isotrain.config import Compressor, Config, Split
 from isotrain.data.examples import Examples
 from isotrain.data.media import Media, naming
 from isotrain.data.video import read_frames, write_video
 from isotrain.errors import UserError
 from isotrain.keys import derive
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.parallel.world import own_device
 from isotrain.task import Attachment, Sample
-from isotrain.tasks.builtin import BuiltinTask, Decoding
+from isotrain.tasks.builtin import BuiltinTask, Decoding, refuse_changed
 from isotrain.tasks.notes import read_notes, write_notes
-from isotrain.tasks.video.backbones import Query
+from isotrain.tasks.video.backbones import Query, open_backbone
 from isotrain.tasks.video.buckets import Shape
+from isotrain.tasks.video.compressors import open_compressor
 from isotrain.tasks.video.examples import VideoExamples, frame_rate
 from isotrain.tasks.video.exporting import take_encoders, write_encoders
-from isotrain.tasks.video.listing import list_clips
+from isotrain.tasks.video.listing import Listing, list_clips
 from isotrain.tasks.video.module import Denoiser
 from isotrain.tasks.video.objectives import Step
 from isotrain.tasks.video.preview import preview
@@ -42,12 +44,7 @@ class VideoTask(BuiltinTask):
 
     def __init__(self, config: Config, exported: Path | None = None) -> None:
         super().__init__(config)
-        if exported is not None:
-            origin = {"name": str(exported), "type": None, "revision": None, "pretrained": True}
-            config.model = config.model.model_copy(update={**origin, "overrides": {}})
-        if config.model.name is not None:
-            take_encoders(config, Path(config.model.name))
-        self.setup = Setup(config)
+        self.setup = self._set_up(exported)
         self.setup.sampler(Shape(1, 1, 1), config.eval.sampler_steps, "eval.sampler_steps")  # so that it fails now
         config.eval.samples = 2 if config.eval.samples is None else config.eval.samples
         self._usual_shape: Shape | None = None
@@ -55,15 +52,34 @@ class VideoTask(BuiltinTask):
         if exported is not None and (notes := read_notes(exported)) is not None:
             self.recall(notes.learnt)
 
-    def examples(self, split: Split) -> VideoExamples | None:
-        if (listing := list_clips(self.config, split)) is None:
-            return None
-        settings, setup = self.config.model, self.setup
+    def _set_up(self, exported: Path | None) -> Setup:
+        config = self.config
+        refuse_changed(config, "model.lora", "STDiT3 and DiT")
+        if exported is not None:
+            origin = {"name": str(exported), "type": None, "revision": None, "pretrained": True}
+            config.model = config.model.model_copy(update={**origin, "overrides": {}})
+        if (settings := config.model).name is not None:
+            take_encoders(config, Path(settings.name))
+        backbone = open_backbone(settings, settings.diffusion.caption_drop if settings.diffusion else None)
+        settings.compressor = settings.compressor or Compressor()
+        return Setup(config, backbone, open_compressor(settings.compressor, own_device(config)))
+
+    def _choose_text_encoder(self, listing: Listing, split: Split) -> None:
+        settings = self.config.model
         if listing.states is not None:
-            setup.backbone.fit("caption_channels", listing.states.width, f"data.{split}")
             settings.text_encoder = settings.text_encoder or (_CLIP if listing.states.width == 512 else None)
         elif split == "train":
             settings.text_encoder = settings.text_encoder or _DEFAULT_TEXT_ENCODER
+
+    def examples(self, split: Split) -> VideoExamples | None:
+        if (listing := list_clips(self.config, split)) is None:
+            return None
+        setup = self.setup
+        if listing.states is not None:
+            if setup.encodes_empty_caption:
+                raise UserError(f"data.{split}: this model needs its captions as text, and they are encoded")
+            setup.backbone.fit("caption_channels", listing.states.width, f"data.{split}")
+        self._choose_text_encoder(listing, split)
         examples = VideoExamples(listing, setup, self.config, split)
         if split == "train":
             shapes = Counter(footage.shape for footage in examples.footage)
@@ -80,10 +96,13 @@ class VideoTask(BuiltinTask):
         self.setup.backbone.fit("caption_channels", notes["caption_channels"], "model.name")
 
     def build(self) -> Denoiser:
-        return Denoiser(self.setup.backbone.build(), self.setup.backbone, self.setup.objective)
+        return self._around(self.setup.backbone.build())
 
     def skeleton(self) -> Denoiser:
-        return Denoiser(self.setup.backbone.skeleton(), self.setup.backbone, self.setup.objective)
+        return self._around(self.setup.backbone.skeleton())
+
+    def _around(self, network: Any) -> Denoiser:
+        return Denoiser(network, self.setup.backbone, self.setup.objective)
 
     def split_sequences(self, model: nn.Module, group: SequenceGroup) -> None:
         assert isinstance(model, Denoiser)
@@ -97,7 +116,7 @@ class VideoTask(BuiltinTask):
         settings, shown = self.config.eval, []
         for index in counted(range(min(settings.samples or 0, len(examples))), "Sampling, video"):
             shape = examples.footage_of(index).shape
-            start, redraw = self._blank(examples.caption(index), shape, self.setup.fps)
+            start, redraw = self._blank(examples.caption(index), examples.empty_caption(), shape, self.setup.fps)
             steps = self.setup.sampler(shape, settings.sampler_steps, "eval.sampler_steps")
             generator = torch.Generator().manual_seed(derive(self.config.seed, "sample", index))
             latent = model.generate(start, redraw, steps, settings.guidance, generator)
@@ -105,9 +124,9 @@ class VideoTask(BuiltinTask):
             shown.append(dict[str, str | Attachment](prompt=examples.captions[index], video=video))
         return list(shown)
 
-    def _blank(self, caption: Tensor, shape: Shape, fps: float) -> tuple[Query, Tensor]:
+    def _blank(self, caption: Tensor, empty: Tensor | None, shape: Shape, fps: float) -> tuple[Query, Tensor]:
         latent = torch.zeros(self.setup.compressor.latent_shape(shape))
-        return Query(latent, 0, caption, None, shape, frame_rate(shape, fps)), torch.ones(latent.shape[1])
+        return Query(latent, 0, caption, None, shape, frame_rate(shape, fps), empty), torch.ones(latent.shape[1])
 
     def _write_sample(self, latent: Tensor, path: Path) -> None:
         write_video(path, self.setup.compressor.decode(latent), self.setup.fps)
@@ -120,7 +139,8 @@ class VideoTask(BuiltinTask):
         [(ids, shortened)] = setup.captions.tokenize([prompt])
         if shortened:
             log.warning(f"The prompt is cut to {len(ids)} tokens, as captions were in training.")
-        start, redraw = self._blank(setup.captions.encode(ids), shape, fps)
+        empty = setup.captions.encode(setup.captions.tokenize([""])[0][0]) if setup.encodes_empty_caption else None
+        start, redraw = self._blank(setup.captions.encode(ids), empty, shape, fps)
         if decoding.first_frame is not None:
             with naming(Media(decoding.first_frame, "--first-frame")):
                 pixels = read_frames(decoding.first_frame, [0], shape[1:])

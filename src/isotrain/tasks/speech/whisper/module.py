@@ -1,0 +1,68 @@
+"""The module that is trained: the stock Whisper, returning its summed loss."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from transformers import GenerationMixin
+from transformers.modeling_outputs import BaseModelOutput
+
+from isotrain.task import Sums
+from isotrain.tasks.speech.decoding import within_budgets
+from isotrain.tasks.speech.transcriber import Transcribing
+from isotrain.tasks.text.head import LogitMap, chunked_score, summed_loss
+
+
+class WhisperBatch(NamedTuple):
+    #: [clips, mel bins, 3000]; or, if `encoded`, the frozen encoder's [clips, 1500, width].
+    audio: Tensor
+    encoded: bool
+    #: [clips, positions]: the prefix and the transcript, padded on the right, where causal attention never looks.
+    ids: Tensor
+    #: [targets]: the places in the flattened `ids` that have a label, and those labels.
+    predictors: Tensor
+    labels: Tensor
+    prefix_length: int
+    budgets: Sequence[int]
+    numbers: Sequence[int] = ()
+    references: Sequence[str] = ()
+
+
+class WhisperModule(Transcribing):
+    def __init__(self, network: Any, tokenizer: Any, beams: int) -> None:
+        super().__init__()
+        self.network, self.tokenizer, self.beams = network, tokenizer, beams
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if not any(parameter.requires_grad for parameter in self.network.model.encoder.parameters()):
+            self.network.model.encoder.eval()
+        return self
+
+    def forward(self, batch: WhisperBatch) -> Sums:
+        heard = {"encoder_outputs": BaseModelOutput(batch.audio)} if batch.encoded else {"input_features": batch.audio}
+        output = self.network.model(**heard, decoder_input_ids=batch.ids, use_cache=False)
+        hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.predictors)
+        arguments = self.network.proj_out, LogitMap(), hidden, batch.labels, self.network.config.vocab_size
+        if self.training:
+            return {"loss": summed_loss(*arguments)}
+        losses, hits = chunked_score(*arguments)
+        counts = self.tally(batch.numbers, batch.references, self._transcribe(batch, output.encoder_last_hidden_state))
+        loss = losses.sum(dtype=torch.float64)
+        return {"loss": loss, "correct": hits.sum(), **{name: loss.new_tensor(n) for name, n in counts.items()}}
+
+    def generate(self, batch: WhisperBatch) -> list[str]:
+        return self._transcribe(batch, batch.audio if batch.encoded else self.network.model.encoder(batch.audio)[0])
+
+    def _transcribe(self, batch: WhisperBatch, frames: Tensor) -> list[str]:
+        # The general `generate`: Whisper's own may go over a window twice, and would leave other ranks waiting.
+        prefixes = batch.ids[:, : batch.prefix_length]
+        generate = partial(
+            GenerationMixin.generate, self.network, encoder_outputs=BaseModelOutput(frames), decoder_input_ids=prefixes
+        )
+        sharded = isinstance(self, FSDPModule)
+        written = within_budgets(self.network, generate, batch.budgets, batch.prefix_length, self.beams, sharded)
+        return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in written]

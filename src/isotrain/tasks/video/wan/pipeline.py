@@ -1,0 +1,70 @@
+"""A Wan pipeline of diffusers, in a folder or on the hub: its configs, and writing one with a new transformer."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import save_torch_state_dict, snapshot_download
+from torch import Tensor
+from transformers.utils import cached_file
+
+from isotrain.config import Model
+from isotrain.errors import UserError, brief
+from isotrain.tasks.video.exporting import link_or_copy
+
+INDEX, WEIGHTS = "model_index.json", "diffusion_pytorch_model"
+_FROZEN_PARTS = ("scheduler", "text_encoder", "tokenizer", "vae")
+
+
+def is_pipeline(name: str | None) -> bool:
+    try:
+        return name is not None and cached_file(name, INDEX) is not None
+    except (OSError, ValueError):
+        return False
+
+
+class Pipeline:
+    def __init__(self, settings: Model) -> None:
+        self.name = str(settings.name)
+        index, self.transformer = self._read(INDEX), self._read("transformer/config.json")
+        if variant := _variant(index, self.transformer):
+            raise UserError(f"model.name: {self.name} is {variant}; we train Wan text-to-video with one transformer")
+        self._scheduler = self._read("scheduler/scheduler_config.json")
+        self.shift: float = self._scheduler.get("flow_shift") or self._scheduler.get("shift") or 1.0
+
+    def _read(self, file: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(Path(cached_file(self.name, file)).read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"model.name: can't read {file} of {self.name}: {brief(error)}") from None
+
+    def scheduler(self) -> Any:
+        import diffusers
+
+        if not str(kind := self._scheduler.get("_class_name")).endswith("Scheduler") or not hasattr(
+            diffusers, str(kind)
+        ):
+            raise UserError(f"model.name: diffusers has no scheduler {kind}")
+        return getattr(diffusers, str(kind)).from_config(self._scheduler)
+
+    def write(self, network: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
+        if not (source := Path(self.name)).is_dir():
+            source = Path(snapshot_download(self.name, allow_patterns=[INDEX, *(f"{p}/*" for p in _FROZEN_PARTS)]))
+        shutil.copyfile(source / INDEX, folder / INDEX)
+        for part in _FROZEN_PARTS:
+            shutil.copytree(source / part, folder / part, copy_function=lambda a, b: link_or_copy(Path(a), Path(b)))
+        network.save_config(folder / "transformer")
+        save_torch_state_dict(dict(weights), folder / "transformer", filename_pattern=WEIGHTS + "{suffix}.safetensors")
+
+
+def _variant(index: Mapping[str, Any], transformer: Mapping[str, Any]) -> str | None:
+    kind = str(index.get("_class_name"))
+    if kind == "WanImageToVideoPipeline" or transformer.get("image_dim") or transformer.get("added_kv_proj_dim"):
+        return "an image-to-video model"
+    if kind != "WanPipeline":
+        return f"a {kind}"
+    if index.get("boundary_ratio") is not None or any(index.get("transformer_2") or []):
+        return "a model with two experts"
+    return "a text-and-image-to-video model (expand_timesteps)" if index.get("expand_timesteps") else None
