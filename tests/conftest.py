@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,10 @@ settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that the libraries have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

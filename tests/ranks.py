@@ -1,5 +1,6 @@
 """Real processes in a gloo group. They fork from a server that has done the imports, so a group starts in a second."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -7,16 +8,14 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["isotrain.commands.train", "isotrain.tasks.text.task", "isotrain.tasks.text.lora", "pytest", "hypothesis"]
-    + [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "opt", "mistral")]
-)
+_CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
 def _rank_main(rank, size, folder, environment, function, arguments):
@@ -46,6 +45,8 @@ class Ranks:
         self.processes = [_CONTEXT.Process(target=_rank_main, args=(rank, *common)) for rank in range(size)]
 
     def __enter__(self):
+        with contextlib.chdir(Path(__file__).parents[1]):  # where the server finds what it preloads
+            forkserver.ensure_running()
         for process in self.processes:
             process.start()
         return self

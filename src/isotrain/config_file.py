@@ -4,6 +4,7 @@ import copy
 import glob
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -141,6 +142,8 @@ def _read(path: Path) -> Tree:
     try:
         with path.open("rb") as file:  # as bytes, YAML itself recognises byte-order marks and UTF-16
             content = file.read(limits.CONFIG_BYTES + 1)
+        if len(content) <= limits.CONFIG_BYTES and content.startswith(b"```"):  # copied with its code fence
+            content = re.sub(rb"\A```\w*|```\s*\Z", b"", content)
         _check_yaml(content, str(path))
         tree = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)), resolve=False)
     except yaml.MarkedYAMLError as error:
@@ -158,6 +161,7 @@ def _check_yaml(content: bytes | str, place: str) -> None:
     if len(content) > limits.CONFIG_BYTES:
         raise UserError(f"{place}: it is larger than the limit for a config, {limits.CONFIG_BYTES:,} bytes")
     values, sizes, opened = 0, dict[str, int](), list[tuple[Any, int]]()
+    event: Any
     for event in yaml.parse(content, yaml.SafeLoader):
         at, anchor = f"{place}, line {event.start_mark.line + 1}", getattr(event, "anchor", None)
         if getattr(event, "tag", None) not in (None, "!", "tag:yaml.org,2002:str"):

@@ -102,9 +102,11 @@ class Translation:
             kept = started is not None and started % each == 0 and started != each * readers
             self._set("train.batch_size", started if kept else each * readers, *keys[1:])
             self.fates[keys[1]] += ", as when the run started" if kept else f", for {readers} data-parallel rank(s)"
-        elif micro is not None or (rounds or 1) > 1:
-            unknown = 'the batch size depends on an "auto" beside it; give both numbers, or make both "auto"'
-            raise self._error(keys[1] if micro else keys[2], unknown)
+        elif not any(self.fates.get(key, "").startswith("left") for key in keys) and rounds is not None:
+            raise self._error(keys[2], f"it needs {keys[0]} or {keys[1]} beside it")
+        else:
+            for key in (key for key, given in zip(keys[1:], (micro, rounds), strict=True) if given):
+                self.fates[key] = 'not needed: beside an "auto", your train.batch_size is the whole batch'
 
     def _optimizer(self) -> None:
         self._copy("gradient_clipping", "optimizer.clip", int | float)

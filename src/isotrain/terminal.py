@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from isotrain.errors import Stopped, TrainingError, UserError
 
@@ -42,6 +42,7 @@ def report(error: UserError | TrainingError) -> int:
 
 def counted(items: Iterable[T], description: str) -> Generator[T, None, None]:
     """Show a running count while `items` are consumed, if there is a terminal."""
-    columns = SpinnerColumn(), TextColumn("{task.description} {task.completed:,}", markup=False), TimeElapsedColumn()
+    count = TextColumn("{task.description} {task.completed:,}", markup=False)
+    columns = BarColumn(), count, TimeElapsedColumn()
     with Progress(*columns, console=messages, transient=True, disable=not shows_bars()) as progress:
         yield from progress.track(items, description=description)

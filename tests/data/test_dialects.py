@@ -102,6 +102,13 @@ def test_numbers_keep_their_spelling_and_bare_quotes_their_place(tmp_path):
         assert [row["label"] for row in read(store(tmp_path / "a.tsv", content.encode()))] == texts
 
 
+def test_a_code_fence_and_comments_are_no_data(tmp_path):
+    row = '{"prompt": "a", "label": "b"}'
+    for name, text in [("a.csv", "prompt,label\na,b"), ("a.jsonl", f"// mine\n{row}"), ("a.json", f"// mine\n[{row}]")]:
+        assert read(store(tmp_path / name, f"```text\n{text}\n```\n".encode())) == [json.loads(row)]
+    assert load_config(store(tmp_path / "a.yaml", b"```yaml\nseed: 3\n```\n")).seed == 3
+
+
 def test_an_array_and_a_text_larger_than_any_buffer(tmp_path, monkeypatch):
     rows = [{"prompt": "é" * (number % 977), "label": str(number)} for number in range(2000)]
     path = store(tmp_path / "a.json", json.dumps(rows, indent=0).encode())
@@ -155,7 +162,7 @@ def test_a_mutated_file_loads_or_is_refused(tmp_path_factory, name, edits):
             Reading(load_config({"data": {"train": str(path), "max_bad_rows": 1}}), "train", FIELDS),
             RowCounts(),
         )
-        schema = detect(reading.first_row(reading.parts[0]))
+        schema = reading.recognised(reading.parts[0], detect)
         assert len(list(reading.parsed(reading.parts, lambda row, _: schema.apply(row), counts))) == counts.kept
 
     with suppress(UserError):

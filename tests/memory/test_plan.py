@@ -23,6 +23,7 @@ from tests.running import job_file, losses, start, train_until
 from tests.tiny import make_rows, write_jsonl
 
 GIB = 2**30
+TIED = ["model.overrides.vocab_size=40000", "model.overrides.tie_word_embeddings=true", "data.train.random_tokens=4"]
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_8B |= {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
 SMALL = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 8}
@@ -108,7 +109,9 @@ def really_allocated(config):
     return max(torch.tensor([each.nbytes() for each in sorted(events, key=lambda e: e.start_ns())]).cumsum(0)).item()
 
 
-@pytest.mark.parametrize("settings", [[], ["memory.recompute=4"], ["model.lora.rank=4"], ["runtime.fast_path=false"]])
+@pytest.mark.parametrize(
+    "settings", [[], ["memory.recompute=4"], ["model.lora.rank=4"], ["runtime.fast_path=false"], TIED]
+)
 def test_activations_agree_with_the_profiler(settings):
     sizes = SMALL | {"hidden_size": 128, "intermediate_size": 344}
     config = llama(sizes, "train={steps: 1, batch_size: 3, precision: fp32}", *settings)

@@ -57,7 +57,8 @@ class Trained:
         for override in self.overrides:
             if not override.startswith(_OVERRIDABLE) or override.startswith(("data.train=", "data.train.")):
                 raise UserError(f"{override.partition('=')[0]}: has no effect on a model that is already trained")
-        folder, overrides = RunFolder(self.run), [*_HERE, *self.overrides]
+        tier = ["memory.offload_parts=auto" for each in self.overrides if each.startswith("memory.offload=")]
+        folder, overrides = RunFolder(self.run), [*_HERE, *tier, *self.overrides]
         with logging_session():
             if self.checkpoint is None and self.weights is None and not (self.run / MANIFEST).exists():
                 if (notes := read_notes(self.run)) is not None:

@@ -1,4 +1,4 @@
-"""Speech corpora that are laid out as folders, as rows like a manifest's: Kaldi's and LibriSpeech's."""
+"""Corpora that are laid out as folders, as rows like a manifest's."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -8,16 +8,43 @@ from isotrain.data.cache import content_key
 from isotrain.data.rows import Row
 from isotrain.data.sources import Part
 from isotrain.data.streams import lines, open_text
+from isotrain.data.tables import is_table, read_file
 from isotrain.errors import UserError, brief
+from isotrain.terminal import log
+
+_SOUNDS = {".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wav", ".webm"}
 
 
 def speech_folder(folder: Path) -> Part | None:
-    """A part's digest isn't needed: recordings are hashed one by one."""
+    """These parts need no digest: their files are hashed one by one."""
     if (folder / "wav.scp").is_file():
-        return Part(str(folder), content_key(), partial(_kaldi_rows, folder), folder)
+        return Part(str(folder), content_key(), partial(_kaldi_rows, folder), folder, layout="a Kaldi folder")
     if transcripts := sorted(folder.rglob("*.trans.txt")):
-        return Part(str(folder), content_key(), partial(_librispeech_rows, transcripts), folder)
-    return None
+        rows = partial(_librispeech_rows, transcripts)
+        return Part(str(folder), content_key(), rows, folder, layout="a LibriSpeech folder")
+    return beside_texts(folder, _SOUNDS)
+
+
+def beside_texts(folder: Path, suffixes: Collection[str]) -> Part | None:
+    """Media files, each with its words in a .txt file of the same name."""
+    top = folder.absolute()
+    visible = [path for path in sorted(top.rglob("*")) if "/." not in f"/{path.relative_to(top)}"]
+    texts = {path.with_suffix(""): path for path in visible if path.suffix.lower() == ".txt"}
+    files = [path for path in visible if path.suffix.lower() in suffixes]
+    if not files or (not texts and any(is_table(path) for path in top.iterdir())):
+        return None
+    if lonely := sorted(texts.keys() - {name for path in files for name in (path, path.with_suffix(""))}):
+        log.warning(f"{folder}: {len(lonely):,} text files belong to no clip, such as {texts[lonely[0]]}")
+
+    def rows(_: Collection[str]) -> Iterator[Row]:
+        for path in files:
+            if (text := texts.get(path.with_suffix("")) or texts.get(path)) is None:
+                yield Row(str(path), {}, [], f"it has no caption; write it in {path.with_suffix('.txt').name}")
+            else:
+                words = "".join(row.text("text") for row in read_file(text, ["text"])).strip()
+                yield Row(str(folder), {"path": str(path), "text": words}, ["path", "text"])
+
+    return Part(str(folder), content_key(), rows, folder, layout="a folder with a text beside each file")
 
 
 def _entries(path: Path) -> Iterator[tuple[str, str, str]]:

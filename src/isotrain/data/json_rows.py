@@ -13,7 +13,8 @@ from isotrain.data.streams import lines, open_text
 from isotrain.errors import UserError, brief
 
 _TOO_DEEP = f"it is nested deeper than the limit, {limits.JSON_DEPTH} levels"
-_SPACE = re.compile(r"\s*")
+# With the comments and the code fence that text from a chat or a README comes with.
+_SPACE = re.compile(r"(?:\s+|```\w*|//[^\r\n]*[\r\n])*+")
 
 
 class _Repeating(dict[str, Any]):
@@ -58,6 +59,7 @@ def _too_deep(value: object) -> bool:
 def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     with open_text(path) as file:
         start = next(filter(None, map(str.lstrip, iter(lambda: file.read(2**16), ""))), "")
+    start = _SPACE.sub("", start, count=1)
     with open_text(path) as file:
         if re.match(r"\[|\{\s*[\r\n]|\{\s*\"[^\"]*\"\s*:\s*\[\s*[\r\n]", start):
             items = _Scanner(file, path).items(in_array=start[0] == "[")
@@ -65,7 +67,7 @@ def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             return
         for number, line in enumerate(lines(file, path), start=1):
             try:
-                if line.strip():
+                if not _SPACE.fullmatch(line):
                     yield from _rows(f"{path}, line {number}", parse_json(line), wanted)
             except ValueError as error:
                 yield Row(f"{path}, line {number}", {}, [], str(error))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import TypeVar
 
-from isotrain.config import Config, Split, Weighted
+from isotrain.config import Config, Source, Split, Weighted
 from isotrain.data.examples import RowCounts
 from isotrain.data.rows import BadRow, Row, listed, plain_name
 from isotrain.data.sources import FolderReader, Part, open_source
@@ -16,6 +16,8 @@ from isotrain.keys import derive
 from isotrain.terminal import counted
 
 T = TypeVar("T")
+
+HELD_OUT = "held out for validation"
 
 
 class Reading:
@@ -30,8 +32,9 @@ class Reading:
         named, origin = self.settings.source(split), "train" if self.settings.holdout else split
         mix = [each for each in named if isinstance(each, Weighted)] if isinstance(named, list) else []
         assert named is not None
+        listing: Sequence[Source] = [each.source for each in mix]
         #: For each source of a mix, or for the only one.
-        self.sources = [open_source(each, origin, read_folder) for each in [m.source for m in mix] or [named]]
+        self.sources = [open_source(each, origin, read_folder) for each in listing or [named]]
         self.weights = [each.weight for each in mix] if split == "train" else []
         self.parts = [replace(part, source=number) for number, parts in enumerate(self.sources) for part in parts]
 
@@ -51,27 +54,21 @@ class Reading:
         rows = part.rows(self._wanted)
         return map(partial(Row.with_names, columns=self.settings.columns), rows) if self.settings.columns else rows
 
-    def first_row(self, part: Part) -> Row:
-        """The first that can be read. The columns that the user has named must be in it."""
-        first = None
-        for _, row in zip(range(1 + self.settings.max_bad_rows), self.rows(part), strict=False):
-            if (first := row).problem is None:
-                break
-        if first is None:
-            raise UserError(f"data.{self.split}: {part.name} is empty: it has no rows")
-        first.check()
-        for ours, theirs in self.settings.columns.items():
-            if ours not in first.renamed and len(self.sources) == 1:
-                raise UserError(f"data.columns.{ours}: {part.name} has no {theirs!r}; it has {listed(first.columns)}")
-        return first
-
-    def require(self, row: Row, fields: Mapping[str, Sequence[str]]) -> None:
-        """`fields` has the usual names of each thing that a row needs."""
-        if missing := [thing for thing, names in fields.items() if row.find(names) is None]:
-            usual = "; ".join(f"the {thing} is looked for as {', '.join(fields[thing])}" for thing in missing)
-            taken = {name for names in fields.values() for name in names}
-            spare = [column for column in row.columns if plain_name(column) not in taken]
-            raise UserError(f"{row.place}: found {listed(row.columns)}; {usual}. {lines_to_add(missing, spare)}")
+    def recognised(self, part: Part, recognise: Callable[[Row], T]) -> T:
+        """What the first row shows; or a later one, if so many may be malformed."""
+        errors = []
+        for row in islice(self.rows(part), 1 + self.settings.max_bad_rows):
+            try:
+                row.check()
+                for ours, theirs in self.settings.columns.items():
+                    if ours not in row.renamed and len(self.sources) == 1:
+                        raise UserError(
+                            f"data.columns.{ours}: {part.name} has no {theirs!r}; it has {listed(row.columns)}"
+                        )
+                return recognise(row)
+            except UserError as error:
+                errors.append(error)
+        raise errors[0] if errors else UserError(f"data.{self.split}: {part.name} is empty: it has no rows")
 
     def parsed(
         self, parts: Sequence[Part], parse: Callable[[Row, Part], T], counts: RowCounts, by_row: bool = True
@@ -101,7 +98,14 @@ class Reading:
                 counts.dropped[HELD_OUT] += 1
 
 
-HELD_OUT = "held out for validation"
+def require(fields: Mapping[str, Sequence[str]], row: Row) -> Row:
+    """`fields` has the usual names of each thing that a row needs."""
+    if missing := [thing for thing, names in fields.items() if row.find(names) is None]:
+        usual = "; ".join(f"the {thing} is looked for as {', '.join(fields[thing])}" for thing in missing)
+        taken = {name for names in fields.values() for name in names}
+        spare = [column for column in row.columns if plain_name(column) not in taken]
+        raise UserError(f"{row.place}: found {listed(row.columns)}; {usual}. {lines_to_add(missing, spare)}")
+    return row
 
 
 def lines_to_add(fields: Sequence[str], guesses: Sequence[str]) -> str:

@@ -68,7 +68,9 @@ def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     first = next((line for line in top[above + 1 :] if line.strip()), "")
     spaced = top[above].count(delimiter + " ")
     options["skipinitialspace"] = 0 < spaced == len(header) - 1 <= first.count(delimiter + " ")
-    yield from _under_header(str(path), "line", _csv_cells(path, above, options), wanted)
+    fence = ["```"] if top[0].startswith("```") else None
+    numbered = ((line, cells) for line, cells in _csv_cells(path, above, options) if cells != fence)
+    yield from _under_header(str(path), "line", numbered, wanted)
 
 
 def _csv_cells(path: Path, above: int, options: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:

@@ -32,6 +32,8 @@ class Part:
     folder: Path = field(default_factory=Path)
     #: The number of its source in a mix.
     source: int = 0
+    #: What it is, if not a table.
+    layout: str | None = None
 
 
 FolderReader = Callable[[Path], Part | None]

@@ -5,6 +5,7 @@ Of the blocks that are alike only the first runs, so a deep model takes no longe
 
 import re
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -68,6 +69,8 @@ class Tracer(TorchDispatchMode):
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._module, self._blocks, self._counted = module, blocks, set[int]()
         self._live = self._peak = self._held = load()
+        uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+        self._tied_shapes = {parameter.shape for parameter, count in uses.items() if count > 1}
         self._replace_tensors(dtype_of)
         for name, block in blocks.items():
             block.forward = partial(self._call_block, name, block, block.forward)
@@ -94,9 +97,11 @@ class Tracer(TorchDispatchMode):
         self._footprint, self._twins = Footprint(_numbered(self._blocks)), dict[object, tuple[str, Any]]()
         self._phase, self._held = "inside", self._live
         self._peak = self._start = self._live
+        self._in_backward = False
         with self:
             loss = forward()
             self._twins.clear()
+            self._in_backward = True
             if loss.requires_grad:
                 loss.backward()
         self._turn("bottom", self._start)
@@ -135,6 +140,8 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.aten.rand.default and not args[0]:
             return torch.ones(())  # LayerDrop keeps every layer
+        if self._in_backward and func is torch.ops.aten.add.Tensor and args[0].shape in self._tied_shapes:
+            return args[0]  # autograd sums a tied weight's gradients in place, unless they are fake
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         is_real, result = not any(isinstance(x, FakeTensor) for x in inputs), None
         if not is_real or not (func.is_view or func._schema.is_mutable or func is torch.ops.aten.lift_fresh.default):

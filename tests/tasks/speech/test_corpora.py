@@ -38,6 +38,8 @@ def test_every_layout_gives_the_same_sound_and_words(job, manifest, rows, tmp_pa
     libri.mkdir(parents=True), kaldi.mkdir(parents=True)
     for row in rows:
         shutil.copy(clips / row["source"], libri / f"{row['key']}.wav")
+        (voice / "clips" / row["source"]).with_suffix(".txt").write_text(row["target"] + "\n")
+    (voice / "clips/metadata.jsonl").unlink()
     for text in (libri / "19-198.trans.txt", kaldi / "text"):
         text.write_text("".join(f"{row['key']} {row['target']}\n" for row in rows))
 
@@ -56,6 +58,7 @@ def test_every_layout_gives_the_same_sound_and_words(job, manifest, rows, tmp_pa
     for source, name, *more in [
         (voice, "a Common Voice table"),
         (tmp_path / "libri", "a LibriSpeech folder"),
+        (voice / "clips", "a text beside each file"),
         (kaldi, "a Kaldi folder"),
         (write_jsonl(tmp_path / "nemo.json", nemo), "a NeMo manifest"),
         (write_jsonl(tmp_path / "win.jsonl", windows), "recordings in Wave", "data.columns={audio: Wave, text: Words}"),

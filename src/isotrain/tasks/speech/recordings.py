@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from isotrain.data.cache import cache_folder, content_key
 from isotrain.data.corpora import speech_folder
 from isotrain.data.examples import RowCounts
 from isotrain.data.media import Media, named_file, naming, survey
-from isotrain.data.reading import Reading
+from isotrain.data.reading import Reading, require
 from isotrain.data.rows import BadRow, Row, shown
 from isotrain.data.sources import Part
 from isotrain.errors import UserError
@@ -85,8 +86,8 @@ def list_recordings(config: Config, split: Split, rate: int, options: Sequence[s
         RowCounts(),
     )
     for part in reading.parts:
-        reading.require(first := reading.first_row(part), {"audio": _FILES, "text": _TRANSCRIPTS})
-        log.info(f"data.{split}: {part.name} is {_layout_of(part, first)}")
+        first = reading.recognised(part, partial(require, {"audio": _FILES, "text": _TRANSCRIPTS}))
+        log.info(f"data.{split}: {part.name} is {part.layout or _layout_of(first)}")
 
     def parse(row: Row, part: Part) -> _Listed:
         media = _audio_of(row, Path(settings.folder or part.folder))
@@ -110,9 +111,7 @@ def list_recordings(config: Config, split: Split, rate: int, options: Sequence[s
     return Listing(recordings, counts, reading.weights)
 
 
-def _layout_of(part: Part, first: Row) -> str:
-    if Path(part.name).is_dir() and first.place.startswith(part.name) and ".arrow" not in first.place:
-        return "a Kaldi folder" if Path(part.name, "wav.scp").is_file() else "a LibriSpeech folder"
+def _layout_of(first: Row) -> str:
     audio, text = (first.renamed.get(name, name) for name in map(first.first_of, (_FILES, _TRANSCRIPTS)))
     known = {("audio_filepath", "text"): "a NeMo manifest", ("path", "sentence"): "a Common Voice table"}
     return f"{known.get((audio, text), 'a manifest')}, with recordings in {audio} and transcripts in {text}"

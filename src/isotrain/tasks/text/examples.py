@@ -153,7 +153,7 @@ def detect_schemas(reading: Reading) -> list[dict[Part, Schema]]:
     """For each source, what the first row of each of its parts shows."""
     sources: list[dict[Part, Schema]] = [{} for _ in reading.sources]
     for part in reading.parts:
-        sources[part.source][part] = detect(reading.first_row(part))
+        sources[part.source][part] = reading.recognised(part, detect)
     for schemas in sources:
         examples = {schema.name: part.name for part, schema in reversed(schemas.items())}
         found = ", ".join(f"{name} is {schema}" for schema, name in examples.items())

@@ -1,6 +1,6 @@
 """The clips and captions that a source lists. No media file is opened here."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,15 +13,14 @@ from torch import Tensor
 
 from isotrain.config import Config, Shapes, Split
 from isotrain.data.cache import cached, content_key
+from isotrain.data.corpora import beside_texts
 from isotrain.data.examples import RowCounts
 from isotrain.data.media import Media, named_file
-from isotrain.data.reading import Reading
+from isotrain.data.reading import Reading, require
 from isotrain.data.rows import Row
 from isotrain.data.sources import Part
-from isotrain.data.tables import is_table, read_file
 from isotrain.errors import UserError
 from isotrain.tasks.video.shapes import shapes_table
-from isotrain.terminal import log
 
 _FILES = ("path", "file", "video_file", "file_name", "video")
 _CAPTIONS = ("text", "captions", "caption", "prompt")
@@ -81,11 +80,10 @@ def list_clips(config: Config, split: Split) -> Listing | None:
     if isinstance(source, Shapes):
         made = config.data.model_copy(update={split: str(shapes_table(source.shapes, split, config.seed))})
         config = config.model_copy(update={"data": made})
-    reading, counts = Reading(config, split, _FILES + _CAPTIONS, partial(_beside_captions, split=split)), RowCounts()
-    firsts = list(map(reading.first_row, reading.parts))
-    encoded = _STATES in firsts[0].columns
-    for first in firsts:
-        reading.require(first, {"video": _FILES} | ({} if encoded else {"text": _CAPTIONS}))
+    reading, counts = Reading(config, split, _FILES + _CAPTIONS, partial(beside_texts, suffixes=_SUFFIXES)), RowCounts()
+    encoded = reading.recognised(reading.parts[0], lambda row: _STATES in row.columns)
+    for part in reading.parts:
+        reading.recognised(part, partial(require, {"video": _FILES} | ({} if encoded else {"text": _CAPTIONS})))
     if encoded and (config.data.holdout or config.data.max_bad_rows):
         raise UserError(f"data.{split}: with {_STATES}, neither data.holdout nor data.max_bad_rows can leave rows out")
 
@@ -103,25 +101,3 @@ def _captions(row: Row) -> list[str]:
     if value == []:
         raise row.error(field, "expected at least one caption")
     return [row.checked_text(field, each) for each in (value if isinstance(value, list) else [value])]
-
-
-def _beside_captions(folder: Path, split: Split) -> Part | None:
-    visible = [
-        path for path in sorted(folder.absolute().rglob("*")) if "/." not in f"/{path.relative_to(folder.absolute())}"
-    ]
-    texts = {path.with_suffix(""): path for path in visible if path.suffix.lower() == ".txt"}
-    clips = [path for path in visible if path.suffix.lower() in _SUFFIXES]
-    if not clips or (not texts and any(is_table(path) for path in folder.iterdir())):
-        return None
-    if lonely := sorted(texts.keys() - {name for path in clips for name in (path, path.with_suffix(""))}):
-        log.warning(f"data.{split}: {len(lonely):,} text files belong to no clip, such as {texts[lonely[0]]}")
-
-    def rows(_: Collection[str]) -> Iterator[Row]:
-        for path in clips:
-            if (text := texts.get(path.with_suffix("")) or texts.get(path)) is None:
-                yield Row(str(path), {}, [], f"it has no caption; write it in {path.with_suffix('.txt').name}")
-            else:
-                caption = "".join(row.text("text") for row in read_file(text, ["text"])).strip()
-                yield Row(str(folder), {"path": str(path), "text": caption}, ["path", "text"])
-
-    return Part(str(folder), content_key(), rows, folder)

@@ -40,7 +40,7 @@ _CLIP = "openai/clip-vit-base-patch32"
 
 
 class VideoTask(BuiltinTask):
-    decoding_options = ("size", "frames", "fps", "steps", "guidance", "first_frame", "redraw", "out")
+    decoding_options: tuple[str, ...] = ("size", "frames", "fps", "steps", "guidance", "first_frame", "redraw", "out")
 
     def __init__(self, config: Config, exported: Path | None = None) -> None:
         super().__init__(config)

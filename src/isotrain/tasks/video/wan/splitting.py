@@ -63,7 +63,8 @@ class _SplitAttention:
     @torch.compiler.disable
     def _across_ranks(self, query: Tensor, key: Tensor, value: Tensor, tokens: int) -> Tensor:
         def attend(query: Tensor, key: Tensor, value: Tensor, _: int) -> Tensor:
-            return F.scaled_dot_product_attention(*(x.movedim(0, 2) for x in (query, key, value))).movedim(2, 0)
+            query, key, value = (x.movedim(0, 2) for x in (query, key, value))
+            return F.scaled_dot_product_attention(query, key, value).movedim(2, 0)
 
         query, key, value = (x.transpose(0, 1) for x in (query, key, value))
         return self._group.attention(attend, query, key, value, tokens).transpose(0, 1)
