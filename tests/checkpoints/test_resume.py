@@ -91,6 +91,7 @@ def test_a_run_moves_from_two_processes_to_four_to_one(job):
     assert lines(config.output, "val_loss") == [pytest.approx(x, rel=1e-4) for x in lines(unbroken.output, "val_loss")]
 
 
+@pytest.mark.slow
 def test_a_few_kills(tmp_path):
     assert sum(soak(tmp_path, kills=5).values()) >= 5
 

@@ -24,7 +24,8 @@ def test_auto_precision_on_a_gpu(major, expected, monkeypatch):
     assert choose_precision(Config(), torch.device("cuda")) == expected
 
 
-@pytest.mark.parametrize("family", ["gpt2", pytest.param("llama", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_compiled_blocks_give_the_same_gradients_at_every_length(family, tiny, tmp_path):
     folder = tiny(family, **DROPOUT[family])
     _, loss, expected = first_step(configure(tmp_path, folder))

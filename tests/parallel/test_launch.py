@@ -160,6 +160,7 @@ def hosts():
         ip(f"netns delete {name}")
 
 
+@pytest.mark.slow
 def test_two_hosts_that_share_no_disk_give_the_run_of_one_process(hosts, tiny, tmp_path):
     """Hybrid sharding, sequence groups, a stop and a resume. Relative paths give each host a disk of its own."""
     prefixes, interface, address = hosts

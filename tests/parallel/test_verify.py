@@ -40,8 +40,8 @@ class KeepsItsOwnGradient:
 def with_one_block_not_reduced(config):
     right = Sharding.apply
 
-    def apply(self, unit, root):
-        right(self, unit, root)
+    def apply(self, unit, *settings):
+        right(self, unit, *settings)
         if len(self._units) == 2:
             unit.set_custom_reduce_scatter(KeepsItsOwnGradient())
 

@@ -143,9 +143,8 @@ class Planner:
             yield asked
             return
         most = hardware.usual_micro_batch_tokens(self.machine.device, self.machine.processes)
-        yield from (
-            size for power in range(12) for size in (most >> power, 3 * most >> power + 2) if size >= _FEWEST_TOKENS
-        )
+        sizes = (size for power in range(12) for size in (most >> power, 3 * most >> power + 2))
+        yield from (size for size in sizes if size >= min(most, _FEWEST_TOKENS))
 
     def _offloads(self) -> list[tuple[Tier, int]]:
         memory, every = self.job.config.memory, 2 * len(self.sketch.units)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoFeatureExtractor, AutoModel, AutoTokenizer
 
 import isotrain
@@ -109,18 +109,22 @@ def test_loss_and_gradients(family, projector, mode, job, encoder):
 
 
 @pytest.mark.parametrize(("family", "bins"), [("opt", 128), ("gemma2", 80), ("bloom", 80)])
-def test_padded_audio_with_everything_trained(family, bins, job, encoder, tiny):
+def test_padded_audio_with_everything_trained(family, bins, job, encoder, tiny, tmp_path):
+    torch.manual_seed(0)
+    save_file(
+        isotrain.models.LinearProjector(12, 20 if family == "opt" else 24).state_dict(), tmp_path / "p.safetensors"
+    )
     settings = f"model.name={tiny(family, tokenizer={'bos': True})}", f"model.encoder={encoder(num_mel_bins=bins)}"
     settings += "model.pad_audio=true", "model.unfreeze=[encoder, language_model]", "train.batch_size=7"
-    assert_as_plain(job(*settings), tunes_language=True)
+    assert_as_plain(job(*settings, f"model.projector_weights={tmp_path}/p.safetensors"), tunes_language=True)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_each_clip_has_the_loss_and_transcript_that_it_has_alone(beams, job, manifest):
-    config = job(f"data.validation={manifest}", f"eval.beams={beams}", "train.steps=12", "optimizer.lr=2e-3")
-    config.eval.every, config.eval.max_new_tokens, config.model.unfreeze = 12, 12, ["language_model"]
+    config = job(f"data.validation={manifest}", f"eval.beams={beams}", "train.steps=30", "optimizer.lr=4e-3")
+    config.eval.every, config.eval.max_new_tokens, config.model.unfreeze = 30, 12, ["language_model"]
     best, run = isotrain.train(config)["best"], Path(config.output)
-    together = lines(run / "samples", "key", "step-00000012-transcripts-1.jsonl")
+    together = lines(run / "samples", "key", "step-00000030-transcripts-1.jsonl")
     assert len({line["hypothesis"] for line in together}) > 1
     assert evaluate(Trained(run, ["runtime.micro_batch_tokens=1"])) == pytest.approx(best, abs=1e-5)
     assert lines(run, "key", next(run.glob("samples/eval-*"))) == together

@@ -115,7 +115,8 @@ def test_the_probe_catches_a_leak_with_frozen_16_bit_weights(tiny, tmp_path, mon
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2"])
 def test_editing_one_sample_leaves_the_others_alone(family, tiny, tmp_path):
     engine, work = start(configure(tmp_path, tiny(family)))
-    [((draws, _), batch)] = work
+    [(draws, _)] = work.micro_batches
+    batch = work.examples.batch(draws)
     edited = batch.ids.clone()
     edited[: batch.lengths[0]] = 5
     before, after = (

@@ -24,6 +24,7 @@ def first_rows(path, count):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()[:count]]
 
 
+@pytest.mark.slow
 def test_the_three_reference_losses(shared_data, run):
     config = {
         "output": run,

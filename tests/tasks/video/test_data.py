@@ -50,7 +50,7 @@ def test_every_kind_of_source_gives_the_same_examples(footage, own, tmp_path):
     sources += [[f"data.train={tmp_path}/rows.json", f"data.folder={own}"]]
     assert len({examples_of(configure_video(tmp_path, footage, *source)).digest for source in sources}) == 1
     (own / "3.txt").unlink()
-    with pytest.raises(UserError, match=r"3\.mkv has no caption"):
+    with pytest.raises(UserError, match=r"3\.mkv: it has no caption"):
         examples_of(configure_video(tmp_path, footage, *sources[0]))
     several = write_jsonl(own / "several.jsonl", [{"file": "0.mkv", "captions": ["a cat", "a dog", "a mat"]}])
     examples = examples_of(configure_video(tmp_path, footage, f"data.train={several}"))
@@ -253,7 +253,7 @@ def test_encoders_run_once_by_content_and_are_then_freed(footage, own, tmp_path,
     def encoded(*overrides):
         calls.clear()
         task = builtin_task(configure_video(tmp_path, footage, *settings, *overrides))
-        task.examples("train")
+        task.examples("train").prepare()
         gc.collect()
         assert task.setup.compressor._network is task.setup.captions._network is None
         return set(calls)

@@ -35,9 +35,6 @@ class Toy:
     def __init__(self):
         self.asked = []
 
-    def build(self):
-        return torch.nn.Linear(1, 1)
-
     def null_caption(self, network, caption):
         return -caption / 2
 
@@ -49,7 +46,9 @@ class Toy:
 def sample(objective, count, extent=1, given=None, redraw=(1, 1, 1, 1), backbone=None):
     start = Query(torch.zeros(SHAPE) if given is None else given, 0, CAPTION, None, Shape(4, 2, 5), 8)
     steps = objective.steps(count, extent, "steps")
-    return Denoiser(backbone or Toy(), objective).generate(start, torch.tensor(redraw), steps, 2.5, seeded())
+    return Denoiser(torch.nn.Linear(1, 1), backbone or Toy(), objective).generate(
+        start, torch.tensor(redraw), steps, 2.5, seeded()
+    )
 
 
 def guided(latent, timestep):

@@ -37,8 +37,9 @@ def within_budgets(
     stops, most = stop_tokens(network), given + torch.tensor(budgets).repeat_interleave(beams)
 
     def end_when_spent(written: Tensor, scores: Tensor) -> Tensor:
-        others = torch.arange(scores.shape[1], device=scores.device) != stops[-1]
-        return scores.masked_fill((most <= written.shape[1]).to(scores.device)[:, None] & others, -torch.inf)
+        only_stop = torch.full_like(scores[0], -torch.inf)
+        only_stop[stops[-1]] = 0  # at no cost, or beams would be ranked by how well they happen to end
+        return torch.where((most <= written.shape[1]).to(scores.device)[:, None], only_stop, scores)
 
     written = generate(
         max_new_tokens=max(budgets) + 1,

@@ -200,6 +200,8 @@ class TrainedEncoder(nn.Module):
 
     @torch.compiler.disable
     def forward(self, clips: Sequence[Sequence[Tensor]], keys: Sequence[int]) -> list[Tensor]:
+        # Under FSDP, transformers would run the layers that LayerDrop skips, lest ranks gather differently.
+        getattr(self.network, "encoder", self.network)._is_fsdp_managed_module = False
         encoded = []
         for inputs, key in zip(clips, keys, strict=True):
             with drawing_from(derive(key, "encoder")):  # dropout, LayerDrop, and SpecAugment's NumPy
