@@ -32,7 +32,8 @@ class BlockCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         training = torch.is_grad_enabled()
-        forward = self._training if training else self._eager
+        # Compiled, a recomputation may meet another graph than its forward pass did, which saves other values.
+        forward = self._training if training and not self.recompute else self._eager
         dropout = KeyedDropout.current()
         rows = (dropout.rows, dropout.axis) if dropout else None
 

@@ -55,7 +55,9 @@ class _Attention(nn.Module):
     def __init__(self, config: DiTConfig, source: int) -> None:
         super().__init__()
         width, self.head_shape = config.hidden_size, (config.num_heads, config.hidden_size // config.num_heads)
-        self.to_q, self.to_k, self.to_v = Linear(width, width), Linear(source, width), Linear(source, width)
+        # A bias on the keys would add the same to all of a query's scores, and so could learn only rounding noise.
+        self.to_q, self.to_k = Linear(width, width), Linear(source, width, bias=False)
+        self.to_v = Linear(source, width)
         self.to_out = nn.Sequential(Linear(width, width))
 
     def forward(self, z: Tensor, source: Tensor, real_keys: Tensor | None, split: _Context | None = None) -> Tensor:

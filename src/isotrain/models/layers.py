@@ -32,16 +32,17 @@ class Group(Protocol):
 class Linear(nn.Linear):
     """Its weight starts Xavier-uniform, or normal with the given `deviation`, which may be 0."""
 
-    def __init__(self, inputs: int, outputs: int, deviation: float | None = None) -> None:
+    def __init__(self, inputs: int, outputs: int, deviation: float | None = None, bias: bool = True) -> None:
         self.deviation = deviation
-        super().__init__(inputs, outputs)
+        super().__init__(inputs, outputs, bias)
 
     def reset_parameters(self) -> None:
         if self.deviation is None:
             nn.init.xavier_uniform_(self.weight)
         else:
             nn.init.normal_(self.weight, std=self.deviation)
-        nn.init.zeros_(self.bias)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
 
 class Mlp(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,6 +37,11 @@ def whole(tensor: Tensor) -> Tensor:
         return on_device.full_tensor()
 
 
+def _layer_norm_with_fp32_weights(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    weight, bias = (None if each is None else each.float() for each in (norm.weight, norm.bias))
+    return nn.functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+
+
 class Sharding:
     def __init__(self, mesh: Mesh, stage: int, compute: torch.dtype) -> None:
         self.mesh, self.stage = mesh, stage
@@ -56,7 +62,9 @@ class Sharding:
         on_cpu = self.mesh.devices.device_type == "cpu"
         if halved and on_cpu:
             for norm in unit.modules():  # only CUDA's autocast lets these mix an fp32 input with 16-bit weights
-                if isinstance(norm, nn.LayerNorm | nn.GroupNorm) and norm.weight is not None:
+                if type(norm) is nn.LayerNorm:  # in 16 bits, a CPU also sums its weights' gradients in them
+                    norm.forward = partial(_layer_norm_with_fp32_weights, norm)  # type: ignore[method-assign]
+                elif isinstance(norm, nn.LayerNorm | nn.GroupNorm) and norm.weight is not None:
                     norm.register_forward_pre_hook(lambda norm, inputs: inputs[0].to(norm.weight.dtype))
         policy = MixedPrecisionPolicy(
             param_dtype=self.gathers_in if halved else None,

@@ -104,6 +104,8 @@ class WhisperTask(Transcriber):
         settings = self.config.model
         network = build_network(self.architecture, settings, empty, AutoModelForSpeechSeq2Seq)
         network.model.encoder.embed_positions.requires_grad_(False)  # a fixed table, which loading leaves trainable
+        # Frozen, it is held in 16 bits under mixed precision, and would make the residual stream so too.
+        network.model.encoder.embed_positions.register_forward_hook(lambda _, __, positions: positions.float())
         network.generation_config = generation = copy.deepcopy(self.scribe.generation)
         network.config.forced_decoder_ids = generation.forced_decoder_ids = None
         generation._from_model_config = False  # or loading would make it anew, without Whisper's own settings
