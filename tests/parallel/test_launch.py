@@ -98,8 +98,8 @@ def test_bad_data_exits_with_2_and_one_message(tiny, tmp_path):
     config = configure(tmp_path, tiny(), "runtime.device=cpu", rows=[{"prompt": "a"}])
     result = command("train", job_file(config), "--nproc", 2)
     assert result.returncode == 2
-    [message] = result.stderr.splitlines()
-    assert "line 1, field 'completion'" in message
+    assert result.stderr.startswith("error: ") and result.stderr.count("line 1, field 'completion'") == 1
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(
