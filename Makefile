@@ -40,3 +40,8 @@ benchmark: install .venv-peers/installed
 	$(BIN)/python benchmarks/sharded_memory.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/speech_speed.py $(SPEECH)
+	$(BIN)/python benchmarks/whisper_speed.py $(firstword $(SPEECH))
+	$(BIN)/python benchmarks/memory_cap.py $(DATA)
+	$(BIN)/python benchmarks/memory_large.py
+	$(BIN)/python benchmarks/preparing.py
+	$(BIN)/python benchmarks/deepspeed_parity.py --peers .venv-peers/bin/python
