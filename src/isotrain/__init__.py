@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from isotrain.config_file import load_config
     from isotrain.data.examples import Draw, Examples
     from isotrain.errors import Stopped, TrainingError, UserError
-    from isotrain.task import Task
-    from isotrain.verdict import Verdict
+    from isotrain.parallel.verdict import Verdict
+    from isotrain.task import Attachment, Task
 
 __all__ = [
+    "Attachment",
     "Config",
     "Draw",
     "Examples",
@@ -27,12 +28,14 @@ __all__ = [
     "load_config",
     "load_model",
     "models",
+    "plan",
     "train",
     "verify",
 ]
 
 # Imported on first use, so that `--help` is quick and the allocator is set before torch loads.
 _HOMES = {
+    "Attachment": "task",
     "Config": "config",
     "Draw": "data.examples",
     "Examples": "data.examples",
@@ -40,7 +43,7 @@ _HOMES = {
     "Task": "task",
     "TrainingError": "errors",
     "UserError": "errors",
-    "Verdict": "verdict",
+    "Verdict": "parallel.verdict",
     "load_config": "config_file",
 }
 
@@ -70,6 +73,14 @@ def verify(config: "Config | Mapping[str, Any] | str", task: "Task | None" = Non
     from isotrain.commands.verify import verify
 
     return verify(checked, task, steps)
+
+
+def plan(config: "Config | Mapping[str, Any] | str", task: "Task | None" = None, processes: int = 1) -> dict[str, Any]:
+    """Forecast a run's memory, as `isotrain plan --json` does. Ask `fits` and `peak_bytes`."""
+    checked = _before_torch(config)
+    from isotrain.commands.plan import plan
+
+    return plan(checked, processes, task=task).facts
 
 
 def load_model(folder: str | PathLike[str], overrides: Sequence[str] = ()) -> Callable[..., str]:

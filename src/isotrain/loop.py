@@ -10,8 +10,10 @@ from isotrain.data.order import Order
 from isotrain.engine.engine import Engine
 from isotrain.engine.update import Updater
 from isotrain.memory.usage import peak_bytes
+from isotrain.parallel.signals import StopRequest
+from isotrain.run.profile import Profiler
 from isotrain.run.record import Record
-from isotrain.signals import StopRequest
+from isotrain.terminal import working
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Loop:
     updater: Updater
     record: Record
     saver: Saver
+    profiler: Profiler
     order: Order
     training: Examples
     validation: Examples | None
@@ -30,7 +33,8 @@ class Loop:
         if config.eval.at_start and self.record.step == 0:
             self.evaluate(0)
         for step in range(self.record.step + 1, steps + 1):
-            self.train(step)
+            with self.profiler.step(step):
+                self.train(step)
             if step == steps or _due(step, config.eval.every):
                 self.evaluate(step)
             self.saver.poll()
@@ -63,11 +67,14 @@ class Loop:
             if step > 0 and metrics.get(task.best_by, math.inf) < self.record.best(task.best_by):
                 self.export(step)
                 self.record.new_best(step, metrics)
+        if step < self.updater.steps:  # the end of the run writes it anyway
+            self.record.refresh_report()
 
     def export(self, step: int) -> None:
         engine, folder = self.engine, self.record.folder
-        weights = engine.whole_weights(scratch=folder.path)
-        engine.world.on_main(lambda: folder.replace_model(step, lambda to: engine.export(weights, to)))
+        with working("Writing the model"):
+            weights = engine.whole_weights(scratch=folder.path)
+            engine.world.on_main(lambda: folder.replace_model(step, lambda to: engine.export(weights, to)))
         self.record.summary["model_step"] = step
 
 

@@ -43,6 +43,8 @@ class Task(ABC):
     evaluation_cost = 1
     #: The ranks that run the module.
     world = World()
+    #: Where the module computes. Batches are moved there; `samples` has to move its own inputs.
+    device = torch.device("cpu")
     #: How much of the model `build` really allocates, and doesn't leave on the meta device or in a mapped file.
     built_bytes = 0
 

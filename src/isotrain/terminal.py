@@ -2,7 +2,9 @@
 
 import logging
 import re
-from collections.abc import Generator, Iterable
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -46,3 +48,13 @@ def counted(items: Iterable[T], description: str) -> Generator[T, None, None]:
     columns = BarColumn(), count, TimeElapsedColumn()
     with Progress(*columns, console=messages, transient=True, disable=not shows_bars()) as progress:
         yield from progress.track(items, description=description)
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """Show a phase that has nothing to count, if there is a terminal. The log gets its duration."""
+    started, columns = time.monotonic(), (BarColumn(), TextColumn(description, markup=False), TimeElapsedColumn())
+    with Progress(*columns, console=messages, transient=True, disable=not shows_bars(), refresh_per_second=4) as bar:
+        bar.add_task(description, total=None)
+        yield
+    log.debug(f"{description} took {time.monotonic() - started:.2f} s")

@@ -1,14 +1,14 @@
 """Finds where a run left off, and decides whether this command is the same run."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoints.format import Checkpoint, Damaged, open_checkpoint, published
-from isotrain.config import Config, bytes_of
+from isotrain.config import Config, bytes_of, flattened
 from isotrain.engine.schedule import rate_factor
 from isotrain.errors import UserError
 from isotrain.memory.forecast import Choice, Tier
@@ -101,7 +101,7 @@ def reuse_choices(config: Config, earlier: Earlier, device: str, processes: int)
 
 
 def check_same_run(config: Config, steps: int, data: Mapping[str, Any], earlier: Earlier) -> None:
-    then, now = (dict(_flat(each.model_dump(include=_WHAT))) for each in (earlier.config, config))
+    then, now = (dict(flattened(each.model_dump(include=_WHAT))) for each in (earlier.config, config))
     changes = [
         f"{key} was {then.get(key)!r}, and is {now.get(key)!r}"
         for key in then | now
@@ -125,14 +125,6 @@ def check_same_run(config: Config, steps: int, data: Mapping[str, Any], earlier:
         [f"To start there from this run's weights, also add model.start_from={checkpoint.path}"] if checkpoint else []
     )
     raise UserError(f"output: {config.output} holds another run: {'; '.join(changes)}.\n" + "\n".join(ways))
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _excused(key: str, old: Any, new: Any) -> bool:

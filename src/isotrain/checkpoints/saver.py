@@ -33,7 +33,7 @@ from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.files import receive_files, sees_main_folder, send_files
 from isotrain.parallel.sharding import local
 from isotrain.run.folder import RunFolder, sync, to_json
-from isotrain.terminal import log
+from isotrain.terminal import log, working
 
 
 class _ExactViews(dcp.DefaultSavePlanner):
@@ -96,7 +96,8 @@ class Saver:
         """Until the save in progress is published. Its error, if any, is raised here."""
         pending, self._pending = self._pending, None
         if pending is not None:
-            self.state.summary["checkpoint_step"] = pending.result()
+            with working("Waiting for the checkpoint"):
+                self.state.summary["checkpoint_step"] = pending.result()
             self.folder.write_summary(self.state.summary)
 
     def _write(self, step: int, tensors: dict[str, Tensor], scalars: str) -> None:

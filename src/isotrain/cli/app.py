@@ -2,13 +2,14 @@
 
 import contextlib
 import io
+import json
 import os
 import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 from isotrain import recipes
 
@@ -18,18 +19,44 @@ if TYPE_CHECKING:
 app = Typer(
     help="Train transformers: the same run on any layout.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
-ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a built-in recipe.")]
+
+def _configs(incomplete: str) -> list[str]:
+    folder = incomplete[: incomplete.rfind("/") + 1]
+    files = [folder + path.name + "/" * path.is_dir() for path in Path(folder).glob("*")]
+    files = [name for name in files if name.endswith(("/", ".yaml", ".yml"))]
+    return [name for name in [*recipes.available(), *files] if name.startswith(incomplete)]
+
+
+ConfigName = Annotated[
+    str, Argument(metavar="CONFIG", help="A YAML file, or the name of a built-in recipe.", autocompletion=_configs)
+]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.lr=3e-4.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, a checkpoint or an exported model.")]
 Nproc = Annotated[int | None, Option(min=1, metavar="N", help="How many processes to start on this machine.")]
 DeepSpeed = Annotated[Path | None, Option(metavar="JSON", help="A DeepSpeed config, whose settings to add.")]
 Which = Annotated[str | None, Option(metavar="STEP|last|best", help="Take a checkpoint, not the run's model folder.")]
 Weights = Annotated[Literal["live", "ema"] | None, Option(help="Of a checkpoint. Default: ema, if the run keeps it.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"isotrain {version('isotrain')}")
+        raise Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _load(config: str, overrides: list[str] | None, deepspeed: Path | None, nproc: int | None) -> "Config":
@@ -42,7 +69,13 @@ def _load(config: str, overrides: list[str] | None, deepspeed: Path | None, npro
 
 
 @app.command()
-def train(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None, deepspeed: DeepSpeed = None) -> None:
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    deepspeed: DeepSpeed = None,
+    profile: Annotated[bool, Option("--profile", help="Say where a step's time goes, and write a trace.")] = False,
+) -> None:
     """Train a model. The same command again resumes.
 
     Example: isotrain train demo train.steps=20
@@ -52,6 +85,7 @@ def train(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None, 
     from isotrain.terminal import say
 
     checked = _load(config, overrides, deepspeed, nproc)
+    checked.runtime.profile |= profile
 
     def command() -> None:
         isotrain.train(checked)
@@ -108,10 +142,10 @@ def plan(
     from isotrain.commands.plan import plan
     from isotrain.run.folder import to_json
 
-    report = plan(checked, nproc, per_host)
-    print(to_json(report.facts) if as_json else report, flush=True)
-    if report.refusal is not None:
-        raise report.refusal
+    forecast = plan(checked, nproc, per_host)
+    print(to_json(forecast.facts) if as_json else forecast, flush=True)
+    if forecast.refusal is not None:
+        raise forecast.refusal
 
 
 @app.command()
@@ -209,6 +243,34 @@ def export(
 
     export(Trained(run, overrides or [], checkpoint, weights), folder, merge)
     say(f"The model is in {folder}")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="Default: the run's report.html, or comparison.html.")
+    ] = None,
+) -> None:
+    """Write a run's report again, or lay several runs over each other.
+
+    Example: isotrain report runs/small-lr runs/large-lr --out both.html
+    """
+    from isotrain.commands.report import report
+    from isotrain.terminal import say
+
+    say(f"The report is {report(runs, out)}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON schema of a config, for editors.
+
+    Example: isotrain schema > isotrain.schema.json
+    """
+    from isotrain.config import Config
+
+    print(json.dumps(Config.model_json_schema(), indent=1))
 
 
 @app.command()

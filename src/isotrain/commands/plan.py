@@ -23,7 +23,7 @@ from isotrain.parallel.world import World, own_device
 from isotrain.run.logs import logging_session
 from isotrain.task import Task
 from isotrain.tasks import builtin_task
-from isotrain.terminal import log
+from isotrain.terminal import log, working
 
 _GPUS_PER_HOST = 8
 
@@ -44,6 +44,7 @@ def settle_memory(task: Task, config: Config, data: RunData, world: World, earli
     config.train.precision = world.on_main(lambda: hardware.choose_precision(config, device))
     machines = world.gather(_this_machine(device, world.size, world.local_size, world.local_size))
 
+    @working("Forecasting memory")
     def decide() -> Plan:
         job = Job(task, config, data.training, data.validation, data.order, data.steps)
         planner = Planner(job, min(machines, key=lambda machine: machine.free_bytes), thorough=False)
@@ -78,7 +79,8 @@ def start_engine(
 ) -> Engine:
     """Ready for its first step."""
     engine = Engine(task, config, world, randomise_zeros, plan.heap_limit)
-    engine.prove()
+    with working("Checking the model"):
+        engine.prove()
     if plan.traced and task.max_samples != plan.max_samples:
         if config.memory.cap is not None:
             raise UserError("memory.cap: it was planned for the fast path; set runtime.fast_path=false for this model")
@@ -88,7 +90,7 @@ def start_engine(
 
 
 @dataclass(frozen=True)
-class Report:
+class Forecast:
     facts: dict[str, Any]
     #: Why the run can't start, if it can't.
     refusal: UserError | None
@@ -114,7 +116,7 @@ class Report:
             yield f"  {each['peak_bytes'] / 2**30:>9,.2f}  {each['relative_step_time']:>9.0%}  {each['description']}"
 
 
-def plan(config: Config, processes: int = 1, per_host: int | None = None) -> Report:
+def plan(config: Config, processes: int = 1, per_host: int | None = None, task: Task | None = None) -> Forecast:
     """For a GPU that isn't here, or for more processes than there is room for here, only `memory.cap` is a limit."""
     config = config.model_copy(deep=True)
     elsewhere = config.runtime.device == "cuda" and not torch.cuda.is_available()
@@ -125,23 +127,24 @@ def plan(config: Config, processes: int = 1, per_host: int | None = None) -> Rep
         raise UserError("memory.cap: there is no GPU here to ask, so give each one's memory, such as memory.cap=80GiB")
     if config.train.precision == "auto":
         config.train.precision = "bf16" if elsewhere else hardware.choose_precision(config, device)
-    with logging_session():
+    with logging_session(config.task):
         config.runtime.device = "cpu"  # nothing is computed
-        task = builtin_task(config)
+        task = task or builtin_task(config)
         data = list_data(task, config, World())
         space_evaluations(task, config, data)
         machine = Hardware("cuda" if device.type == "cuda" else "cpu", processes, per_host)
         if config.memory.cap is None or (processes == 1 and not elsewhere):
             machine = _this_machine(device, processes, per_host, 1)
-        planner = Planner(Job(task, config, data.training, data.validation, data.order, data.steps), machine)
-        chosen = planner.plan()
+        with working("Forecasting memory"):
+            planner = Planner(Job(task, config, data.training, data.validation, data.order, data.steps), machine)
+            chosen = planner.plan()
         refusal = None if chosen.fits else planner.refusal(chosen)
         if refusal is None and not elsewhere:
             try:
                 _check_offload_folder(config, chosen.option, per_host, device)
             except UserError as error:
                 refusal = error
-        return Report(_facts(planner, chosen) | {"fits": refusal is None}, refusal)
+        return Forecast(_facts(planner, chosen) | {"fits": refusal is None}, refusal)
 
 
 def _describe(option: Option) -> dict[str, Any]:

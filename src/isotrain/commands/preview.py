@@ -11,7 +11,7 @@ from isotrain.terminal import printable, results
 
 
 def preview(config: Config, count: int) -> None:
-    with logging_session():
+    with logging_session(config.task):
         task = builtin_task(config)
         for split in get_args(Split):
             if (examples := task.examples(split)) is not None:

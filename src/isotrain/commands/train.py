@@ -1,9 +1,10 @@
 """`train`: checks everything that can be checked, takes up any earlier attempt, and starts the loop."""
 
 import json
+import math
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import version
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +20,29 @@ from isotrain.engine.planning import Plan, describe_choice
 from isotrain.engine.update import Updater
 from isotrain.errors import Stopped, TrainingError
 from isotrain.loop import Loop
+from isotrain.memory.remembered import library_versions
 from isotrain.parallel.layout import describe_layout
+from isotrain.parallel.signals import stop_requests
 from isotrain.parallel.world import World, join_world, uses_gpu
 from isotrain.run.folder import FORMAT_VERSION, RunFolder, to_json
 from isotrain.run.logs import logging_session
+from isotrain.run.profile import Profiler
 from isotrain.run.progress import StepProgress
 from isotrain.run.record import Record, describe_metrics, new_summary
-from isotrain.signals import stop_requests
+from isotrain.run.trackers import check_installed
 from isotrain.task import Task
 from isotrain.tasks import builtin_task
-from isotrain.terminal import log
+from isotrain.terminal import log, working
 
 
 def train(config: Config, task: Task | None = None) -> dict[str, Any]:
     config = config.model_copy(deep=True)  # `auto` values are settled in this copy, which the run folder records
+    check_installed(config)
     world = join_world(config)
-    with logging_session(quiet=not world.is_main) as log_to, RunFolder(config.output, world.is_main) as folder:
+    with (
+        logging_session(config.task, quiet=not world.is_main) as log_to,
+        RunFolder(config.output, world.is_main) as folder,
+    ):
         world.on_main(folder.claim)
         task = task or builtin_task(config)
         data = list_data(task, config, world)
@@ -44,8 +52,9 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
             chosen = reuse_choices(config, earlier, "cuda" if uses_gpu(config) else "cpu", world.size)
             check_same_run(config, data.steps, data.identity(), earlier)
             if earlier.finished and earlier.summary["steps"] == data.steps:
-                log.info(f"This run is finished: all {data.steps:,} steps are done. The model is in {folder.model}")
-                return world.on_main(folder.read_summary)
+                log.info(f"This run is finished: all {data.steps:,} steps are done.")
+                _conclude(summary := world.on_main(folder.read_summary), folder)
+                return summary
             if earlier.checkpoint is None:
                 log.warning("An earlier attempt stopped before its first checkpoint; starting again from step 1.")
         checkpoint = earlier.checkpoint if earlier else None
@@ -59,12 +68,14 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
         if world.is_main:
             log_to(folder.log)
         with StepProgress(state.summary["step"], data.steps) as progress:
-            record, saver = Record(folder, progress, state.summary), Saver(state, folder, plan.saves_in_background)
-            loop = Loop(state.engine, state.updater, record, saver, data.order, data.training, data.validation)
+            record = Record(config, folder, progress, state.summary)
+            saver = Saver(state, folder, plan.saves_in_background)
+            profiler = Profiler(record, data.steps, config.runtime.profile)
+            loop = Loop(
+                state.engine, state.updater, record, saver, profiler, data.order, data.training, data.validation
+            )
             _run(loop, lambda: _take_up(loop, state, checkpoint))
-        if record.best_step is not None:
-            log.info(f"Best, after step {record.best_step}: {describe_metrics(record.summary['best'])}")
-        log.info(f"The model is in {folder.model}")
+        _conclude(record.summary, folder)
     return json.loads(to_json({"format_version": FORMAT_VERSION, **record.summary}))
 
 
@@ -82,7 +93,8 @@ def _prepare(
     summary = (checkpoint.state["summary"] if checkpoint else new_summary()) | _announce(engine, data, plan)
     state = State(engine, Updater(engine, data.steps), summary)
     if checkpoint is not None:
-        state.restore(checkpoint)
+        with working("Reading the checkpoint"):
+            state.restore(checkpoint)
         summary |= {"checkpoint_step": checkpoint.step, "resumed_at": [*summary.get("resumed_at", []), checkpoint.step]}
         log.info(f"Resuming after step {checkpoint.step}, from {checkpoint.path}")
     elif origin is not None:
@@ -130,19 +142,30 @@ def _run(loop: Loop, take_up: Callable[[], None]) -> None:
         raise Stopped(f"Stopped after step {record.step}, {saved}.")
 
 
+def _conclude(summary: dict[str, Any], folder: RunFolder) -> None:
+    spent, loss = timedelta(seconds=round(summary["seconds"])), math.nan if summary["loss"] is None else summary["loss"]
+    log.info(f"{summary['step']:,} steps on {summary['tokens']:,} tokens took {spent}; the last loss was {loss:.4f}")
+    if summary["best_step"] is not None:
+        log.info(f"Best, after step {summary['best_step']}: {describe_metrics(summary['best'])}")
+    log.info(f"The model is in {folder.model}\nThe report is {folder.report}")
+
+
 def _announce(engine: Engine, data: RunData, plan: Plan) -> dict[str, Any]:
     """Say what is about to run, and return it for the summary."""
     config, parameters, world = engine.config, list(engine.model.parameters()), engine.world
     total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     layout = describe_layout(config.parallel, world.size, world.local_size)
+    choice = describe_choice(plan.option.choice, plan.option.offloaded_bytes)
+    choice += ", compiled" if config.runtime.compile else ", not compiled"
     log.info(f"{total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     log.info(
         f"{data.steps:,} steps of {config.train.batch_size} samples ({data.steps / data.order.steps_per_epoch:.3g} "
         f"epochs) on {config.runtime.device} in {config.train.precision}, {layout}; "
-        f"{describe_choice(plan.option.choice, plan.option.offloaded_bytes)}, "
-        f"{'compiled' if config.runtime.compile else 'not compiled'}"
+        f"{choice}"
     )
     log.info(f"Forecast: {plan.option.peak_bytes / 2**30:.2f} GiB for each process, of {plan.limit_bytes / 2**30:.2f}")
+    if config.runtime.compile:
+        log.info("The first step compiles the blocks, which may take a minute.")
     return {
         "steps": data.steps,
         "rows": data.training.rows.summary(),
@@ -155,6 +178,7 @@ def _announce(engine: Engine, data: RunData, plan: Plan) -> dict[str, Any]:
         "precision": config.train.precision,
         "processes": world.size,
         "forecast_bytes": plan.option.peak_bytes,
+        "plan": {"layout": layout, "choice": choice, "breakdown": plan.option.breakdown._asdict()},
         **engine.facts,
-        "versions": {name: version(name) for name in ("isotrain", "torch", "transformers")},
+        "versions": library_versions(),
     }

@@ -20,8 +20,8 @@ from isotrain.config_file import load_config
 from isotrain.data.cache import cache_folder
 from isotrain.engine.engine import Engine
 from isotrain.errors import UserError
-from isotrain.keys import derive, seeded
 from isotrain.parallel.world import World
+from isotrain.randomness.keys import derive, seeded
 from isotrain.run.folder import STEP_MARK, RunFolder, replacing_folder
 from isotrain.run.logs import logging_session
 from isotrain.tasks import builtin_task
@@ -59,19 +59,21 @@ class Trained:
                 raise UserError(f"{override.partition('=')[0]}: has no effect on a model that is already trained")
         tier = ["memory.offload_parts=auto" for each in self.overrides if each.startswith("memory.offload=")]
         folder, overrides = RunFolder(self.run), [*_HERE, *tier, *self.overrides]
-        with logging_session():
-            if self.checkpoint is None and self.weights is None and not (self.run / MANIFEST).exists():
-                if (notes := read_notes(self.run)) is not None:
-                    config, model = load_config(notes.config.model_dump(), overrides), folder.path
-                else:
-                    config, model = folder.read_config(overrides), folder.model
+        checkpoint, model = None, folder.model
+        if self.checkpoint is not None or self.weights is not None or (self.run / MANIFEST).exists():
+            checkpoint = locate(self.run, self.checkpoint or "best")
+            config = load_config(checkpoint.config.model_dump(), overrides)
+        elif (notes := read_notes(self.run)) is not None:
+            config, model = load_config(notes.config.model_dump(), overrides), folder.path
+        else:
+            config = folder.read_config(overrides)
+        with logging_session(config.task):
+            if checkpoint is None:
                 if not model.is_dir():
                     raise UserError(f"{folder.path}: the run has written no model yet; try --checkpoint last")
                 self._check_bases(model)
                 yield config, model
                 return
-            checkpoint = locate(self.run, self.checkpoint or "best")
-            config = load_config(checkpoint.config.model_dump(), overrides)
             cache_folder().mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
                 self._export(checkpoint, config.model_copy(deep=True), Path(scratch))

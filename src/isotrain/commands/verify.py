@@ -22,12 +22,12 @@ from isotrain.errors import UserError
 from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.layout import describe_layout
 from isotrain.parallel.sharding import whole
+from isotrain.parallel.verdict import Difference, Verdict
 from isotrain.parallel.world import World, join_world
 from isotrain.run.logs import logging_session
 from isotrain.task import Task
 from isotrain.tasks import builtin_task
-from isotrain.terminal import log
-from isotrain.verdict import Difference, Verdict
+from isotrain.terminal import counted, log
 
 GRADIENT_TOLERANCE, LOSS_TOLERANCE = 1e-5, 1e-4
 # In 16 bits, the error allowed is this many times that of one plain process in the same precision.
@@ -45,7 +45,7 @@ class _Trace:
 def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
     config = config.model_copy(deep=True)
     world = join_world(config)
-    with logging_session(quiet=not world.is_main):
+    with logging_session(config.task, quiet=not world.is_main):
         task = task or builtin_task(config)
         data = list_data(task, config, world)
         plan = settle_memory(task, config, data, world)
@@ -96,7 +96,7 @@ def _trace(engine: Engine, data: RunData, steps: int) -> _Trace:
     if (origin := engine.config.model.start_from) is not None:
         load_weights(engine, engine.world.on_main(lambda: locate(Path(origin))), average=False)
     updater, trace = Updater(engine, data.steps), _Trace({}, [])
-    for step in range(1, steps + 1):
+    for step in counted(range(1, steps + 1), "Comparing, step"):
         work = engine.plan(data.training, data.order.draws(step))
         loss = engine.backward(work, updater.counters.loss_scale)
         while not math.isfinite(updater.gradient_norm()) and updater.counters.loss_scale > 1:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from wave import Wave_write
 
 import av
 import numpy as np
@@ -48,6 +49,13 @@ def read_audio(path: Path, rate: int, span: range | None = None) -> Wave:
         length = resampled_length(len(span or wave), own_rate, rate)
         wave = wave if rate == own_rate else _resampled(wave, own_rate, rate)
     return np.pad(wave[:length], (0, max(0, length - len(wave))))
+
+
+def write_audio(path: Path, wave: Wave, rate: int) -> None:
+    """As a WAV of 16 bits, which every player knows."""
+    with path.open("wb") as file, Wave_write(file) as writer:
+        writer.setparams((1, 2, rate, len(wave), "NONE", ""))
+        writer.writeframes((wave.clip(-1, 1) * 32767).round().astype("<i2").tobytes())
 
 
 def _stream(container: InputContainer) -> Any:

@@ -8,8 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+from torch.profiler import record_function
+from torch.utils._pytree import tree_map_only
+
 from isotrain.data.examples import Draw, Examples
-from isotrain.keys import derive
+from isotrain.randomness.keys import derive
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -37,8 +41,8 @@ class Work:
 class Loader:
     """Makes batches in a thread, one ahead of their use, also from one step to the next."""
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="isotrain-feed")
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._thread = device, ThreadPoolExecutor(1, thread_name_prefix="isotrain-feed")
         self._coming: tuple[Examples, list[Draw], Future[Any]] | None = None
 
     def batches(self, work: Work) -> Iterator[tuple[MicroBatch, Any]]:
@@ -48,12 +52,20 @@ class Loader:
             self._coming = None
             if successor is not None:
                 self._coming = work.examples, successor, self._start(work.examples, successor)
+            with record_function("data"):
+                batch.result()
             yield micro, batch.result()
 
     def _start(self, examples: Examples, draws: list[Draw]) -> Future[Any]:
         if self._coming is not None and self._coming[0] is examples and self._coming[1] == draws:
             return self._coming[2]
-        return self._thread.submit(examples.batch, draws)
+        return self._thread.submit(self._load, examples, draws)
+
+    def _load(self, examples: Examples, draws: list[Draw]) -> Any:
+        if self._device.type != "cuda":
+            return examples.batch(draws)
+        with torch.cuda.device(self._device):  # a new thread would start on GPU 0
+            return tree_map_only(torch.Tensor, lambda x: x.pin_memory() if x.is_cpu else x, examples.batch(draws))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from isotrain.data.examples import Draw
 from isotrain.errors import UserError
-from isotrain.keys import derive, random_words
+from isotrain.randomness.keys import derive, random_words
 
 
 class StepDraws(list[Draw]):

@@ -12,7 +12,7 @@ from isotrain.data.examples import RowCounts
 from isotrain.data.rows import BadRow, Row, listed, plain_name
 from isotrain.data.sources import FolderReader, Part, open_source
 from isotrain.errors import UserError, suggest
-from isotrain.keys import derive
+from isotrain.randomness.keys import derive
 from isotrain.terminal import counted
 
 T = TypeVar("T")

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from isotrain.dropout import KeyedDropout
 from isotrain.engine.offload import Offload
+from isotrain.randomness.dropout import KeyedDropout
+
+# On a CPU, GELU's tanh is three times as fast by way of `exp`.
+_COMPILER_OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}
 
 
 class BlockCall:
@@ -28,7 +31,7 @@ class BlockCall:
         # `x.shape` from `x.dtype`. This stops that, and it is still traced as part of a block.
         torch._dynamo.eval_frame.skip_code(KeyedDropout.__torch_function__.__code__)
         # Blocks share their code, so one compilation serves them all, at every length.
-        self._training = torch.compile(self._eager, dynamic=True)
+        self._training = torch.compile(self._eager, dynamic=True, options=_COMPILER_OPTIONS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         training = torch.is_grad_enabled()

@@ -9,28 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.profiler import record_function
 from torch.utils._pytree import tree_map_only
 
-from isotrain import weights
 from isotrain.config import Config, bytes_of
 from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Examples
 from isotrain.data.feed import Cutter, Loader, Work
 from isotrain.data.order import StepDraws, validation_draws
-from isotrain.dropout import KeyedDropout, sample_rows
-from isotrain.engine import hardware
+from isotrain.engine import hardware, weights
 from isotrain.engine.blocks import BlockCall
 from isotrain.engine.offload import Offload
 from isotrain.engine.patterns import matching
-from isotrain.keys import derive, generator_states, seeded
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.spill import MappedFiles, Spill, sweeping
 from isotrain.memory.usage import explaining_memory, limit_gpu
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import Sharding, whole
 from isotrain.parallel.world import World
+from isotrain.randomness.dropout import KeyedDropout, sample_rows
+from isotrain.randomness.keys import derive, generator_states, seeded
 from isotrain.task import Sums, Task
-from isotrain.terminal import counted, log
+from isotrain.terminal import counted, log, working
 
 # Validation is planned this many examples at a time, so that its memory doesn't grow with the set.
 _VALIDATION_STRETCH = 4096
@@ -43,17 +43,17 @@ class Engine:
         self, task: Task, config: Config, world: World, randomise_zeros: bool = False, heap_limit: int | None = None
     ) -> None:
         self.task, self.config, self.world = task, config, world
-        task.world = world
         self.device = hardware.settle(config, world)
+        task.world, task.device = world, self.device
         self.dtype = hardware.DTYPES[config.train.precision]
         self.mesh = Mesh(world, config.parallel, self.device)
         self.sharding = Sharding(self.mesh, config.parallel.zero, self.dtype)
         #: What is known of the run's exactness, for the summary.
         self.facts: dict[str, Any] = {}
-        self._loader = Loader()
+        self._loader = Loader(self.device)
         if self.device.type == "cuda" and (cap := bytes_of(config.memory.cap)) is not None:
             limit_gpu(self.device, cap)
-        with explaining_memory(config):
+        with explaining_memory(config), working("Loading the model"):
             self._assemble(randomise_zeros, heap_limit)
         set_training(self.model, True)
 
@@ -123,8 +123,10 @@ class Engine:
         with explaining_memory(self.config):
             for number, (micro, batch) in enumerate(self._loader.batches(work), start=1):
                 self.sharding.before_micro_batch(last=number == len(work.micro_batches))
-                loss = self._forward(batch, micro.draws, self.dtype, work.key)["loss"]
-                (loss * (0.0 if micro.filler else loss_scale / weight)).backward()
+                with record_function("forward"):
+                    loss = self._forward(batch, micro.draws, self.dtype, work.key)["loss"]
+                with record_function("backward"):
+                    (loss * (0.0 if micro.filler else loss_scale / weight)).backward()
                 self.offload.after_pass()
                 if not micro.filler:
                     total += loss.detach()

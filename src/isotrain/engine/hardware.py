@@ -13,8 +13,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Enough for efficient matrix products; more only costs memory.
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
-# Compiling takes about a minute. Below this much work for a process, it doesn't win that back.
-_FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 5e16}
+# Compiling takes about a minute, for 3% to 10% on a CPU. Below this much work for a thread or a GPU, that is a loss.
+_FLOPS_WORTH_COMPILING = {"cpu": 5e13, "cuda": 2e17}
 
 
 def settle(config: Config, world: World) -> torch.device:
@@ -22,6 +22,9 @@ def settle(config: Config, world: World) -> torch.device:
     device = own_device(config)
     config.runtime.device = "cuda" if device.type == "cuda" else "cpu"
     config.train.precision = world.on_main(lambda: choose_precision(config, device))
+    if device.type == "cuda":
+        # cuDNN would round fp32 convolutions. Products never get TF32: it would round rotary positions too.
+        torch.backends.cudnn.allow_tf32 = config.train.precision != "fp32"
     if config.runtime.micro_batch_tokens == "auto":
         config.runtime.micro_batch_tokens = usual_micro_batch_tokens(device.type, world.size)
     return device
@@ -45,7 +48,8 @@ def choose_precision(config: Config, device: torch.device) -> Literal["fp32", "b
 
 def wants_compile(config: Config, device: str, run_flops: float) -> bool:
     asked = config.runtime.compile
-    return run_flops > _FLOPS_WORTH_COMPILING[device] if asked == "auto" else asked
+    workers = torch.get_num_threads() if device == "cpu" else 1
+    return run_flops > workers * _FLOPS_WORTH_COMPILING[device] if asked == "auto" else asked
 
 
 def choose_compile(config: Config, device: torch.device, run_flops: float) -> bool:

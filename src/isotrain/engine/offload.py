@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
+from torch.profiler import record_function
 
 from isotrain.config import Memory
 from isotrain.data.cache import cache_folder
 from isotrain.memory.allocator import HeapGuard
-from isotrain.memory.spill import Region, Spill, release_all
+from isotrain.memory.spill import Region, Spill, arena_in_memory, release_all
 from isotrain.parallel.sharding import local
 
 Part = Literal["weights", "gradients", "optimizer"]
@@ -54,14 +55,16 @@ class Offload:
         return unit + (0 if part == "optimizer" else self.root + 1) < self.parts
 
     def _allocator(self, unit: int, part: Part, sizes: Iterable[int]) -> Callable[[Sequence[int], torch.dtype], Tensor]:
-        if self._spill is None:
-            return lambda shape, dtype: torch.zeros(shape, dtype=dtype, pin_memory=self.pinned)
+        if self.pinned:
+            return lambda shape, dtype: torch.zeros(shape, dtype=dtype, pin_memory=True)
+        if self._spill is None or not self.moves(unit, part):
+            return arena_in_memory(sizes).take
         self._regions[unit, part] = self._spill.region(sizes)
         return self._regions[unit, part].take
 
     def zeros_like(self, unit: int, part: Part, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Sharded as the parameters are."""
-        if not self.moves(unit, part):
+        if not self.moves(unit, part) and not all(parameter.is_cpu for parameter in parameters):
             return [torch.zeros_like(parameter) for parameter in parameters]
         allocate, zeros = self._allocator(unit, part, (local(p).nbytes for p in parameters)), []
         for parameter in parameters:
@@ -94,7 +97,8 @@ class Offload:
     def after_pass(self) -> None:
         self.guard.check()
         if self._regions:
-            release_all()
+            with record_function("offload"):
+                release_all()
 
     def read_ahead(self, unit: int, parts: Sequence[Part]) -> None:
         self._each([unit], parts, Region.read_ahead)
@@ -105,7 +109,8 @@ class Offload:
     def _each(self, units: Iterable[int], parts: Sequence[Part], action: Callable[[Region], None]) -> None:
         for key in [(unit, part) for unit in units for part in parts]:
             if key in self._regions:
-                action(self._regions[key])
+                with record_function("offload"):
+                    action(self._regions[key])
 
 
 class _ShardsFrom(TorchFunctionMode):

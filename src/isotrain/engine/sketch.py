@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,21 +13,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from isotrain.config import Config
+from isotrain.data.cache import cache_folder, content_key
 from isotrain.data.examples import Draw, Examples
 from isotrain.data.feed import Cutter
 from isotrain.data.order import Order
-from isotrain.dropout import KeyedDropout, sample_rows
 from isotrain.engine.engine import set_training
 from isotrain.engine.hardware import DTYPES
 from isotrain.engine.patterns import matching
+from isotrain.engine.weights import stored_type, unit_parameters, units
 from isotrain.errors import UserError, brief
-from isotrain.keys import seeded
 from isotrain.memory.forecast import Demand, Unit
+from isotrain.memory.remembered import library_versions, remembered
 from isotrain.memory.trace import Footprint, Tracer, guess
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.randomness.dropout import KeyedDropout, sample_rows
+from isotrain.randomness.keys import seeded
 from isotrain.task import Task
 from isotrain.terminal import log
-from isotrain.weights import stored_type, unit_parameters, units
 
 # A run of up to this many samples is planned step by step. A longer one will meet its worst case.
 _SAMPLES_PLANNED = 2048
@@ -63,6 +65,9 @@ class Sketch:
         self.exported_bytes = sum(4 * x.numel() for x in {state[name] for name in self.task.exported_names(self.model)})
         self._members = [(list(unit_parameters(unit)), "" in unit) for unit in units(self.model, self.blocks)]
         self.units = self.units_over(shards)
+        architectures = {id(each.config): each.config for each in self.model.modules() if hasattr(each, "config")}
+        described = [config.model, self.model, *architectures.values(), self.units, self._dtype, self._splits]
+        self._identity = content_key(library_versions(), list(map(repr, described)))
         if self._splits > 1:
             self.task.split_sequences(self.model, _ImaginedGroup(self._splits))
 
@@ -138,7 +143,13 @@ class Sketch:
             *((examples.size(x), examples.weight(x), examples.bucket(x)) for x in draws),
         )
         if shape not in self._traces:
-            self._traces[shape] = self._run(examples.sketch(draws), draws, learning)
+            batch = examples.sketch(draws)
+            run = partial(self._run, batch, draws, learning)
+            if type(self.task).__module__.startswith("isotrain."):  # a user's own code may have changed since
+                inputs = [list(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
+                key = content_key(self._identity, repr(shape[1:]), inputs)
+                run = partial(remembered, cache_folder() / "footprints" / f"{key}.json", run)
+            self._traces[shape] = run()
         return self._traces[shape]
 
     def _run(self, batch: Any, draws: Sequence[Draw], learning: bool) -> Footprint:

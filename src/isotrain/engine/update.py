@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
+from torch.profiler import record_function
 
 from isotrain.config import Optimizer
 from isotrain.engine.engine import Engine
@@ -125,6 +126,7 @@ class Updater:
         # Summed over all ranks, which counts each shard once for every replica.
         return math.sqrt(self._mesh.world.sum(squares).item() / self._mesh.replicas) / self.counters.loss_scale
 
+    @record_function("optimizer")
     def update(self, step: int, loss: float) -> dict[str, Any]:
         """Apply and clear the gradients, unless they or the loss are not finite. Returns the step's metrics."""
         scale, factor = self.counters.loss_scale, rate_factor(self.settings, step, self.steps)

@@ -29,14 +29,12 @@ _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 _reader = ThreadPoolExecutor(1, thread_name_prefix="isotrain-read-ahead")
 
 
-class Region:
-    """A stretch of the file, whose tensors are used together."""
+class Arena:
+    """Tensors side by side in one mapping. Its pages cost nothing until they are used."""
 
-    def __init__(self, spill: "Spill", offset: int, size: int) -> None:
-        self._spill, self._offset, self._size, self._used = spill, offset, size, 0
-        self._mapping = mmap.mmap(spill.file.fileno(), size, offset=offset)
-        _mappings.add(self._mapping)
-        with suppress(OSError, AttributeError):  # where the file system has huge pages, they fault 8 times as fast
+    def __init__(self, mapping: mmap.mmap) -> None:
+        self._mapping, self._used = mapping, 0
+        with suppress(OSError, AttributeError):  # where the system has huge pages, they fault 8 times as fast
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -46,6 +44,24 @@ class Region:
         tensor = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=self._used)
         self._used += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
         return tensor.view(shape)
+
+
+def arena_in_memory(sizes: Iterable[int]) -> Arena:
+    """With room for tensors of these sizes in bytes."""
+    return Arena(mmap.mmap(-1, _room(sizes), mmap.MAP_PRIVATE))
+
+
+def _room(sizes: Iterable[int]) -> int:
+    return 1 + sum(each + ALIGNMENT for each in sizes)
+
+
+class Region(Arena):
+    """A stretch of the file, whose tensors are used together."""
+
+    def __init__(self, spill: "Spill", offset: int, size: int) -> None:
+        super().__init__(mmap.mmap(spill.file.fileno(), size, offset=offset))
+        self._spill, self._offset = spill, offset
+        _mappings.add(self._mapping)
 
     def release(self) -> None:
         """The pages leave this process. The system writes them out, and keeps them for as long as it has room."""
@@ -79,7 +95,7 @@ class Spill:
 
     def region(self, sizes: Iterable[int]) -> Region:
         """With room for tensors of these sizes in bytes."""
-        size = -(-(1 + sum(each + ALIGNMENT for each in sizes)) // _HUGE_PAGE) * _HUGE_PAGE
+        size = -(-_room(sizes) // _HUGE_PAGE) * _HUGE_PAGE
         try:
             if sys.platform == "linux":  # reserved now: on a full disk, a write to a mapping would kill the process
                 os.posix_fallocate(self.file.fileno(), self._size, size)

@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from isotrain.errors import Stopped, UserError
-from isotrain.signals import CTRL_C_NOTICE, STOP_SIGNALS
+from isotrain.parallel.signals import CTRL_C_NOTICE, STOP_SIGNALS
 from isotrain.terminal import say
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 # (query, key, value, the number of the first query head) -> output. Tensors are [positions, ..., heads, dim].
 Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -84,7 +85,8 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
         ctx.backwards = received, sent, group
         output = flat.new_empty(sum(received))
-        dist.all_to_all_single(output, flat.contiguous(), received, sent, group)
+        with record_function("communication"):
+            dist.all_to_all_single(output, flat.contiguous(), received, sent, group)
         return output
 
     @staticmethod

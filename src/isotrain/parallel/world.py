@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from isotrain.config import Config
 from isotrain.errors import TrainingError, UserError
@@ -37,14 +38,16 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place, on the device."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with record_function("communication"):
+                dist.all_reduce(tensor)
         return tensor
 
     def most(self, *values: int) -> list[int]:
         """The largest of each value over all ranks."""
         tensor = torch.tensor(values, dtype=torch.int64)
         if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.patient)
+            with record_function("communication"):
+                dist.all_reduce(tensor, dist.ReduceOp.MAX, self.patient)
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:

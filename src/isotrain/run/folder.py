@@ -3,11 +3,12 @@
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
@@ -15,7 +16,9 @@ from safetensors import SafetensorError
 from isotrain.config import Config
 from isotrain.config_file import dump_config, load_config
 from isotrain.errors import TrainingError, UserError, brief
-from isotrain.task import Attachment
+
+if TYPE_CHECKING:
+    from isotrain.task import Attachment
 
 FORMAT_VERSION = 1
 # In `model/`: the step that its weights are from.
@@ -70,7 +73,7 @@ class RunFolder:
         self.config, self.summary = self.path / "config.yaml", self.path / "summary.json"
         self.metrics, self.samples = self.path / "metrics.jsonl", self.path / "samples.jsonl"
         self.log, self.model, self.checkpoints = self.path / "train.log", self.path / "model", self.path / "checkpoints"
-        self.attachments = self.path / "samples"
+        self.attachments, self.report = self.path / "samples", self.path / "report.html"
         # The system drops it with its process, so a dead run's lock is no obstacle.
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
@@ -87,7 +90,15 @@ class RunFolder:
         if self.summary.is_file() or any(self.checkpoints.glob("step-*/manifest.json")):
             self._take_lock()
             return
-        for path in (self.config, self.metrics, self.samples, self.attachments, self.model, self.checkpoints):
+        for path in (
+            self.config,
+            self.metrics,
+            self.samples,
+            self.attachments,
+            self.model,
+            self.checkpoints,
+            self.report,
+        ):
             if path.exists():
                 raise UserError(f"output: {self.path} is no run folder, and holds {path.name}; choose another")
 
@@ -143,7 +154,7 @@ class RunFolder:
             with _explaining_failure(path), path.open("a", encoding="utf-8") as file:
                 file.write(to_json(line) + "\n")
 
-    def attach(self, step: int, name: str, attachment: Attachment) -> str:
+    def attach(self, step: int, name: str, attachment: "Attachment") -> str:
         """Write a sample's file, and return its path within the run folder."""
         path = self.attachments / f"step-{step:08}-{name}{attachment.suffix}"
         if self.writes:
@@ -151,6 +162,24 @@ class RunFolder:
                 self.attachments.mkdir(exist_ok=True)
                 attachment.write(path)
         return str(path.relative_to(self.path))
+
+    def attachment(self, text: str) -> Path | None:
+        """The file that a sample's value names, if it names one. Nothing outside the folder can be named."""
+        if not re.fullmatch(r"samples/step-\d{8}-[^/\0]{1,50}", text):
+            return None
+        path = self.path / text
+        return path if path.resolve().parent == self.path.resolve() / "samples" and path.is_file() else None
+
+    def lines(self, path: Path) -> Iterator[dict[str, Any]]:
+        """Of the metrics or the samples, without one that a kill has cut off."""
+        if path.exists():
+            with path.open(encoding="utf-8", errors="replace") as file:
+                yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+    def write_report(self, page: Sequence[bytes]) -> None:
+        with (partial := self.path / ".report.html.partial").open("wb") as file:
+            file.writelines(page)
+        partial.replace(self.report)
 
     def model_step(self) -> int | None:
         mark = self.model / STEP_MARK

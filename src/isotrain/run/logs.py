@@ -1,15 +1,19 @@
 """Where messages go: ours to the terminal and `train.log`, the libraries' to `train.log` alone."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
 from isotrain.terminal import log, printable, say
 
-_LIBRARIES = ["transformers", "peft", "diffusers", "datasets", "huggingface_hub", "py.warnings"]
+_LIBRARIES = ["transformers", "peft", "diffusers", "datasets", "huggingface_hub", "accelerate", "py.warnings"]
+_TORCH = ["torch", "torch._dynamo", "torch._inductor", "torch.distributed", "torch.fx.experimental.symbolic_shapes"]
 
 
 class _Terminal(logging.Handler):
@@ -38,23 +42,25 @@ def _routed(logger: logging.Logger, handlers: list[logging.Handler], level: int)
 
 
 @contextmanager
-def logging_session(quiet: bool = False) -> Iterator[Callable[[Path], None]]:
+def logging_session(task: str, quiet: bool = False) -> Iterator[Callable[[Path], None]]:
     """Yields a function that names the log file. Earlier messages wait, so bad input leaves no folder behind.
 
     All ranks but the first are `quiet`: they would say the same.
     """
-    from transformers.utils import logging as transformers_logging
-
+    # Now, since each would add a handler of its own when it is first imported.
+    names = ["transformers"] + ["diffusers"] * (task == "video" and find_spec("diffusers") is not None)
+    libraries = [import_module(f"{name}.utils.logging") for name in names]
     waiting = MemoryHandler(sys.maxsize, flushLevel=logging.NOTSET)
     silent = logging.CRITICAL if quiet else None
     with ExitStack() as stack:
-        if transformers_logging.is_progress_bar_enabled():
-            stack.callback(transformers_logging.enable_progress_bar)
-            transformers_logging.disable_progress_bar()
+        for library in libraries:
+            if library.is_progress_bar_enabled():
+                stack.callback(library.enable_progress_bar)
+                library.disable_progress_bar()
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
         stack.enter_context(_routed(log, [_Terminal(logging.INFO), waiting], silent or logging.DEBUG))
-        for name in _LIBRARIES:
+        for name in _LIBRARIES + _TORCH * ("TORCH_LOGS" not in os.environ):
             stack.enter_context(_routed(logging.getLogger(name), [waiting], silent or logging.WARNING))
 
         def write_to(path: Path) -> None:

@@ -1,17 +1,21 @@
-"""What a run tells of itself as it goes: metrics, samples, progress and the summary."""
+"""What a run tells of itself as it goes: metrics, samples, progress, the summary and the report."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from isotrain.config import Config
+from isotrain.errors import brief
 from isotrain.run.folder import RunFolder
 from isotrain.run.progress import StepProgress
+from isotrain.run.report import Run, render
+from isotrain.run.trackers import Trackers
 from isotrain.task import Sample
 from isotrain.terminal import log
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+    return "  ".join(f"{name} {value:.6g}" for name, value in metrics.items() if value is not None)
 
 
 def describe_sample(sample: Mapping[str, str]) -> str:
@@ -25,8 +29,9 @@ def new_summary() -> dict[str, Any]:
 
 
 class Record:
-    def __init__(self, folder: RunFolder, progress: StepProgress, summary: dict[str, Any]) -> None:
-        self.folder, self._progress, self.summary = folder, progress, summary
+    def __init__(self, config: Config, folder: RunFolder, progress: StepProgress, summary: dict[str, Any]) -> None:
+        self._config, self.folder, self._progress, self.summary = config, folder, progress, summary
+        self._trackers = Trackers(config, folder, self.step)
 
     @property
     def step(self) -> int:
@@ -40,7 +45,7 @@ class Record:
         return math.inf if self.best_step is None else self.summary["best"][metric]
 
     def update(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self.folder.append(self.folder.metrics, {"step": step, **metrics})
+        self._scalars(step, metrics)
         self.summary |= {"step": step, "loss": metrics["loss"], "peak_bytes": metrics["peak_bytes"]}
         for name in ("tokens", "seconds"):
             self.summary[name] += metrics[name]
@@ -53,9 +58,10 @@ class Record:
     def evaluation(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
         when = f"After step {step}" if step else "Before training"
         if metrics:
-            self.folder.append(self.folder.metrics, {"step": step, **metrics})
+            self._scalars(step, metrics)
         if metrics or samples:
             log.info(f"{when}: {describe_metrics(metrics)}")
+        lines = []
         for number, sample in enumerate(samples, start=1):
             texts = {
                 name: value if isinstance(value, str) else self.folder.attach(step, f"{name}-{number}", value)
@@ -63,6 +69,19 @@ class Record:
             }
             self.folder.append(self.folder.samples, {"step": step, **texts})
             log.info(describe_sample(texts) + "\n")
+            lines.append(texts)
+        self._trackers.samples(step, lines)
+
+    def _scalars(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self.folder.append(self.folder.metrics, {"step": step, **metrics})
+        self._trackers.scalars(step, metrics)
+
+    def refresh_report(self) -> None:
+        if self.folder.writes:
+            try:
+                self.folder.write_report(render([Run(self.folder, self._config, self.summary)]))
+            except Exception as error:  # no page is worth a run
+                log.warning(f"The report can't be written ({brief(error)}).")
 
     def new_best(self, step: int, metrics: Mapping[str, float]) -> None:
         self.summary |= {"best_step": step, "best": dict(metrics)}
@@ -70,4 +89,6 @@ class Record:
 
     def close(self, status: str) -> None:
         self.summary["status"] = status
+        self._trackers.close(failed=status == "failed")
         self.folder.write_summary(self.summary)
+        self.refresh_report()

@@ -18,9 +18,9 @@ from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, Wav2Vec2Fe
 from transformers.utils import cached_file
 
 from isotrain.data.store import model_digest
-from isotrain.dropout import drawing_from
 from isotrain.errors import UserError, brief
-from isotrain.keys import derive, seeded
+from isotrain.randomness.dropout import drawing_from
+from isotrain.randomness.keys import derive, seeded
 from isotrain.terminal import log
 
 # SpecAugment's vector. Checkpoints that were tuned for recognition often lack it.

@@ -12,8 +12,8 @@ from torch import Tensor
 from isotrain.config import Config
 from isotrain.data.examples import Needs
 from isotrain.data.store import Features, settle_caching, will_cache
-from isotrain.dropout import KeyedDropout, sample_rows
 from isotrain.parallel.world import own_device
+from isotrain.randomness.dropout import KeyedDropout, sample_rows
 from isotrain.tasks.speech.encoders import Hearing
 from isotrain.tasks.speech.recordings import Recording
 

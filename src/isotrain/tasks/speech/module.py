@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from isotrain.dropout import drawing_from
-from isotrain.keys import derive
 from isotrain.models.projectors import Projector, QFormerProjector
+from isotrain.randomness.dropout import drawing_from
+from isotrain.randomness.keys import derive
 from isotrain.task import Sums
 from isotrain.tasks.speech.decoding import decode
 from isotrain.tasks.speech.encoders import TrainedEncoder

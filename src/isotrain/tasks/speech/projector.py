@@ -10,8 +10,8 @@ from torch import Tensor
 
 from isotrain.config import Model
 from isotrain.errors import UserError, brief
-from isotrain.keys import derive, seeded
 from isotrain.models.projectors import ConvProjector, LinearProjector, Projector, QFormerProjector
+from isotrain.randomness.keys import derive, seeded
 from isotrain.terminal import log
 
 FILE = "projector.safetensors"

@@ -25,6 +25,16 @@ def error_counts(reference: str, hypothesis: str) -> dict[str, int]:
     return counts
 
 
+def marked_errors(reference: str, hypothesis: str) -> str:
+    """The words that are scored, with `[-missed-]` and `{+extra+}` ones. Those have no brackets of their own."""
+    edits, parts = jiwer.process_words(normalise(reference), normalise(hypothesis)), []
+    for chunk in edits.alignments[0]:
+        wanted = " ".join(edits.references[0][chunk.ref_start_idx : chunk.ref_end_idx])
+        written = " ".join(edits.hypotheses[0][chunk.hyp_start_idx : chunk.hyp_end_idx])
+        parts += [wanted] if chunk.type == "equal" else [wanted and f"[-{wanted}-]", written and f"{{+{written}+}}"]
+    return " ".join(filter(None, parts))
+
+
 def error_rates(sums: Mapping[str, float]) -> dict[str, float]:
     return {
         "val_wer": sums["word_errors"] / max(sums["words"], 1),

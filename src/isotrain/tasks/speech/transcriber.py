@@ -11,12 +11,13 @@ from typing import Any
 
 from torch import nn
 
+from isotrain.data.audio import write_audio
 from isotrain.data.examples import Examples, RowCounts
 from isotrain.errors import UserError
 from isotrain.task import Attachment, Sample
 from isotrain.tasks.builtin import BuiltinTask
 from isotrain.tasks.speech.recordings import Listing, Recording
-from isotrain.tasks.speech.scoring import error_counts, error_rates
+from isotrain.tasks.speech.scoring import error_counts, error_rates, marked_errors
 
 
 class Recordings(Examples):
@@ -76,9 +77,16 @@ class Transcriber(BuiltinTask):
         shown: list[Sample] = []
         for index, recording in enumerate(examples.recordings[: self.config.eval.samples or 0]):
             output = self.transcribe(model, examples, index)
-            shown.append({"audio": str(recording.media.path), "reference": recording.transcript, "output": output})
+            given = {"file": str(recording.media.path), "reference": recording.transcript}
+            audio = Attachment(".wav", partial(_write_sound, recording))
+            errors = marked_errors(recording.transcript, output)
+            shown.append({"audio": audio, **given, "output": output, "errors": errors})
         records = self.records(model, examples)
         return shown if records is None else [{"transcripts": records}, *shown]
+
+
+def _write_sound(recording: Recording, path: Path) -> None:
+    write_audio(path, recording.wave(), recording.rate)
 
 
 def _write_transcripts(examples: Recordings, hypotheses: Mapping[int, str], path: Path) -> None:

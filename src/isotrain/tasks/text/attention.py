@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from isotrain.dropout import KeyedDropout, drop, spelled_out_attention
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.randomness.dropout import KeyedDropout, drop, spelled_out_attention
 
 PACKED = "isotrain_packed"
 

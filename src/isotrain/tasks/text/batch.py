@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from isotrain.dropout import token_rows
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.randomness.dropout import token_rows
 
 
 class Tokens(NamedTuple):

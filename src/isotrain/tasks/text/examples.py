@@ -16,7 +16,7 @@ from isotrain.data.examples import Draw, Examples, Needs, RowCounts
 from isotrain.data.reading import Reading
 from isotrain.data.sources import Part
 from isotrain.errors import UserError
-from isotrain.keys import derive, random_words
+from isotrain.randomness.keys import derive, random_words
 from isotrain.tasks.text.batch import TokenBatch, Tokens, pack
 from isotrain.tasks.text.encode import Encoder
 from isotrain.tasks.text.schemas import Schema, detect

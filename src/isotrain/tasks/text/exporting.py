@@ -22,13 +22,24 @@ def write_model(network: Any, weights: dict[str, Tensor], folder: Path) -> None:
     network.config.save_pretrained(folder)
 
 
-def adapter_names(names: list[str], adapted: Any) -> list[str]:
+def exported_names(model: nn.Module, adapted: Any) -> list[str]:
     """PEFT names all that it adds after the adapter. Some adapters also train the base model's biases."""
+    if adapted is None:
+        return list(model.state_dict())
     biases = adapted.peft_config["default"].bias != "none"
-    return [name for name in names if ".default." in f"{name}." or (biases and name.endswith("bias"))]
+    return [name for name in model.state_dict() if ".default." in f"{name}." or (biases and name.endswith("bias"))]
 
 
-def write_adapter(adapted: Any, weights: dict[str, Tensor], config: Config, folder: Path) -> None:
+def write_weights(network: Any, adapted: Any, weights: dict[str, Tensor], config: Config, folder: Path) -> None:
+    """The adapter, if there is one, or else the model. `weights` are named as in the module around `network`."""
+    weights = {name.removeprefix("network."): tensor for name, tensor in weights.items()}
+    if adapted is None:
+        write_model(network, weights, folder)
+    else:
+        _write_adapter(adapted, weights, config, folder)
+
+
+def _write_adapter(adapted: Any, weights: dict[str, Tensor], config: Config, folder: Path) -> None:
     own_base = Path(config.output).expanduser().absolute() / "model" / BASE
     settings = adapted.peft_config["default"]
     settings.base_model_name_or_path = config.model.name if config.model.pretrained else str(own_base)

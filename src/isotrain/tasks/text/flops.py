@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from isotrain.tasks.text.last_mlp import LastMlp
+
 
 class FlopCount:
     """A weight costs 2 per token forward, 2 for its input's gradient and, if it is trained, 2 for its own."""
@@ -12,13 +14,14 @@ class FlopCount:
     def __init__(self, network: Any) -> None:
         config = network.config.get_text_config()
         head = network.get_output_embeddings()
-        in_head = set(head.parameters()) if head is not None else set()
+        last = [module for module in network.modules() if module is head or isinstance(module.forward, LastMlp)]
+        for_targets = {parameter for module in last for parameter in module.parameters()}
         lookups = {module.weight for module in network.modules() if isinstance(module, nn.Embedding)}
         active = getattr(config, "num_experts_per_tok", None)
         self.per_token = self.per_target = 0.0
         for name, parameter in network.named_parameters():
             cost = parameter.numel() * (6 if parameter.requires_grad else 4) * (parameter.ndim > 1)
-            if parameter in in_head:
+            if parameter in for_targets:
                 self.per_target += cost
             elif parameter not in lookups:
                 routed = active and parameter.ndim == 3 and "experts" in name

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+# A CPU is half as fast on a product as wide as a vocabulary.
+_WORDS_PER_PRODUCT = {"cpu": 2048, "cuda": 2**30}
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,14 @@ def summed_loss(head: nn.Module, logit_map: LogitMap, hidden: Tensor, labels: Te
     return _LinearLoss.apply(hidden, head.weight, head.bias, labels, logit_map, dtype)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """Before the `first`, `total` holds nothing."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    else:
+        (total.copy_ if first else total.add_)(left @ right)
+
+
 class _LinearLoss(torch.autograd.Function):
     """The gradients are made while each chunk's logits are at hand, so nothing is computed twice."""
 
@@ -73,26 +83,28 @@ class _LinearLoss(torch.autograd.Function):
     ) -> Tensor:
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        losses, hidden_grads, bias_grads, weight_grad = [], [], [], None
-        rows = _chunk_rows(hidden, len(weight))
-        for states, targets in zip(hidden.split(rows), labels[:, None].split(rows), strict=True):
-            logits = logit_map(F.linear(states, weight, bias).float())
-            log_probabilities = logits.log_softmax(-1)
-            losses.append(-log_probabilities.gather(1, targets).sum())
-            grad = log_probabilities.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=logits.dtype))
-            if logit_map.cap is not None:
-                grad *= 1 - (logits / logit_map.cap).square_()
+        losses, hidden_grads, bias_grads = [], [], []
+        weight_grad = torch.empty_like(weight, dtype=torch.float32) if needs_weight else None
+        rows, words = _chunk_rows(hidden, len(weight)), _WORDS_PER_PRODUCT[hidden.device.type]
+        products = hidden.new_empty(min(rows, len(hidden)), len(weight))
+        for number, (states, targets) in enumerate(zip(hidden.split(rows), labels[:, None].split(rows), strict=True)):
+            logits = products[: len(states)]
+            for piece, columns in zip(weight.split(words), logits.split(words, 1), strict=True):
+                torch.mm(states, piece.T, out=columns)
+            logits = logit_map((logits if bias is None else logits.add_(bias)).float())
+            slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square_()
+            losses.append(-torch.log_softmax(logits, -1, out=logits).gather(1, targets).sum())
+            grad = logits.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=logits.dtype))
+            if slope is not None:
+                grad *= slope
             if needs_bias:
                 bias_grads.append(grad.sum(0))
             grad = grad.to(dtype)
             if needs_hidden:
                 hidden_grads.append(grad @ weight)
-            if needs_weight and weight_grad is None:
-                weight_grad = (grad.T @ states).float()
-            elif weight_grad is not None and dtype == torch.float32:
-                weight_grad.addmm_(grad.T, states)
-            elif weight_grad is not None:
-                weight_grad += grad.T @ states
+            if weight_grad is not None:
+                for total, columns in zip(weight_grad.split(words), grad.split(words, 1), strict=True):
+                    _add_product(total, columns.T, states, first=not number)
         ctx.scale = logit_map.scale
         ctx.grads = (
             torch.cat(hidden_grads).float() if needs_hidden else None,

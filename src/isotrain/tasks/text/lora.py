@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from isotrain.config import Lora
 from isotrain.errors import UserError, brief, suggest
-from isotrain.keys import derive, seeded
+from isotrain.randomness.keys import derive, seeded
 
 _DEFAULT_RANK = 8
 

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.dropout import KeyedDropout
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.randomness.dropout import KeyedDropout
 from isotrain.task import Sums
 from isotrain.tasks.text.attention import PACKED, Packing, Unsupported, packed
 from isotrain.tasks.text.batch import TokenBatch, stretch_of
 from isotrain.tasks.text.head import LogitMap, chunked_score, score, summed_loss
+from isotrain.tasks.text.last_mlp import take_last_mlp
 
 
 class Inserted(NamedTuple):
@@ -36,11 +37,17 @@ class LanguageModel(nn.Module):
         self.sequence_group: SequenceGroup | None = None
         self.vocabulary: int = network.config.get_text_config().vocab_size
         self._stock_attention = network.config._attn_implementation
+        self._last_mlp = take_last_mlp(network)
 
     def use_fast_path(self, fast: bool) -> None:
         if fast != self.fast:
             self.network.set_attn_implementation(PACKED if fast else self._stock_attention)
             self.fast = fast
+            self._limit_last_mlp(None)
+
+    def _limit_last_mlp(self, places: Tensor | None) -> None:
+        if self._last_mlp is not None:
+            self._last_mlp.places = places
 
     @contextmanager
     def stock_path(self) -> Iterator[None]:
@@ -63,6 +70,8 @@ class LanguageModel(nn.Module):
             self._inserting(inserted, len(batch.ids), own) if inserted else nullcontext(),
         ):
             if self.fast:
+                pays = batch.itemised or len(predictors) < 0.8 * len(batch.ids[own])
+                self._limit_last_mlp(predictors if pays and len(predictors) else None)
                 hidden, output = self._hidden_states(batch, own, options)
             else:
                 output = self.network(input_ids=batch.ids[None], **options)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from isotrain.data.examples import Draw
 from isotrain.errors import brief
-from isotrain.keys import derive, random_words
+from isotrain.randomness.keys import derive, random_words
 from isotrain.task import Rehearse
 from isotrain.tasks.text.attention import PACKED, Unsupported
 from isotrain.tasks.text.batch import Tokens, pack

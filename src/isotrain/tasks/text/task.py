@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from isotrain.config import Config, RandomTokens, Split
 from isotrain.data.examples import Examples
 from isotrain.data.reading import Reading
+from isotrain.engine.weights import make_fresh, units
 from isotrain.errors import UserError
-from isotrain.keys import derive
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.randomness.keys import derive
 from isotrain.task import Rehearse
 from isotrain.tasks.builtin import BuiltinTask, Decoding, on_device
 from isotrain.tasks.notes import write_notes
@@ -31,7 +32,6 @@ from isotrain.tasks.text.probe import choose_path, expect_path
 from isotrain.tasks.text.schemas import FIELDS
 from isotrain.tasks.text.tokenizer import DEFAULT_CHAT_TEMPLATE, load_tokenizer
 from isotrain.terminal import log
-from isotrain.weights import make_fresh, units
 
 _DEFAULT_MAX_LENGTH, _DEFAULT_NEW_TOKENS, _SAMPLE_TOKENS = 1024, 256, 64
 
@@ -233,18 +233,13 @@ class TextTask(BuiltinTask):
         return preview(examples, self.tokenizer, count)
 
     def exported_names(self, model: nn.Module) -> list[str]:
-        names = super().exported_names(model)
-        return names if self._adapted is None else exporting.adapter_names(names, self._adapted)
+        return exporting.exported_names(model, self._adapted)
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-        weights = {name.removeprefix("network."): tensor for name, tensor in weights.items()}
-        if self._adapted is None:
-            exporting.write_model(self._network, weights, folder)
-        else:
-            exporting.write_adapter(self._adapted, weights, self.config, folder)
-            if not self.config.model.pretrained:  # nobody else has this base; it follows from the seed
-                base = self._base()
-                exporting.write_model(base, base.state_dict(), folder / exporting.BASE)
+        exporting.write_weights(self._network, self._adapted, weights, self.config, folder)
+        if self._adapted is not None and not self.config.model.pretrained:  # nobody else has this base
+            base = self._base()
+            exporting.write_model(base, base.state_dict(), folder / exporting.BASE)
         exporting.write_companions(self._network, self.tokenizer, folder)
         if self.config.task == "text":  # and not a part of another task's model
             write_notes(folder, self.config, self.notes())

@@ -1,9 +1,9 @@
 """The tokenizer of a run, with its new tokens and its chat template."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -80,7 +80,9 @@ def _read_template(template: str) -> str:
 def fingerprint(tokenizer: Any) -> str:
     """A hash of all that decides how text becomes tokens."""
     if tokenizer.is_fast:
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        tokenizer.backend_tokenizer.no_truncation()  # transformers sets these two anew for each call
+        tokenizer.backend_tokenizer.no_padding()
+        rules: object = xxhash.xxh3_128_hexdigest(tokenizer.backend_tokenizer.to_str().encode())
     else:
         rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer("A probe: 1 é.")["input_ids"]]
     return content_key(rules, tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.split_special_tokens)

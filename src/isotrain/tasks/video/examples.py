@@ -18,7 +18,7 @@ from isotrain.data.media import Media, naming, survey
 from isotrain.data.store import THREADS, Features, settle_caching, will_cache
 from isotrain.data.video import measure_video, read_frames, retime
 from isotrain.errors import UserError
-from isotrain.keys import derive
+from isotrain.randomness.keys import derive
 from isotrain.tasks.video.backbones import Query
 from isotrain.tasks.video.buckets import Shape, window_starts
 from isotrain.tasks.video.frame_masks import draw_frame_mask

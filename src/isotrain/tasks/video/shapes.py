@@ -13,7 +13,7 @@ from isotrain.config import Split
 from isotrain.data.cache import cache_folder, content_key
 from isotrain.data.video import write_video
 from isotrain.errors import UserError
-from isotrain.keys import derive, random_words
+from isotrain.randomness.keys import derive, random_words
 from isotrain.terminal import counted
 
 _COLOURS = {"red": (235, 45, 45), "green": (45, 220, 45), "blue": (55, 80, 245), "yellow": (240, 225, 45)}

@@ -16,9 +16,9 @@ from isotrain.data.examples import Examples
 from isotrain.data.media import Media, naming
 from isotrain.data.video import read_frames, write_video
 from isotrain.errors import UserError
-from isotrain.keys import derive
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.world import own_device
+from isotrain.randomness.keys import derive
 from isotrain.task import Attachment, Sample
 from isotrain.tasks.builtin import BuiltinTask, Decoding, refuse_changed
 from isotrain.tasks.notes import read_notes, write_notes

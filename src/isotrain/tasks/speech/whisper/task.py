@@ -155,15 +155,10 @@ class WhisperTask(Transcriber):
         yield from durations(examples)
 
     def exported_names(self, model: nn.Module) -> list[str]:
-        names = super().exported_names(model)
-        return names if self._adapted is None else exporting.adapter_names(names, self._adapted)
+        return exporting.exported_names(model, self._adapted)
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-        weights = {name.removeprefix("network."): tensor for name, tensor in weights.items()}
-        if self._adapted is None:
-            exporting.write_model(model.network, weights, folder)
-        else:
-            exporting.write_adapter(self._adapted, weights, self.config, folder)
+        exporting.write_weights(model.network, self._adapted, weights, self.config, folder)
         self._write_companions(model.network, folder)
 
     def merge(self, folder: Path) -> None:

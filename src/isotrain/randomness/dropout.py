@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from isotrain.keys import derive, seeded
+from isotrain.randomness.keys import derive, seeded
 
 _active: ContextVar["KeyedDropout | None"] = ContextVar("keyed_dropout", default=None)
 
@@ -62,8 +62,8 @@ def drop(x: Tensor, p: float, site: int, rows: Tensor, axis: int = -2, first_hea
     bits = heads[:, None] ^ rows
     for depth, size in enumerate(x.shape[axis + 1 :], start=1):
         bits = _mix(bits)[..., None] ^ _coordinates(0, size, derive(site, depth), x.device)
-    dropped = _mix_high_bits(bits).view(x.shape) < min(round(p * 2**32), 2**32 - 1) - 2**31
-    return x.masked_fill(dropped, 0) * (1 / (1 - p) if p < 1 else 0)
+    kept = _mix_high_bits(bits).view(x.shape) >= min(round(p * 2**32), 2**32 - 1) - 2**31
+    return (x * kept).mul_(1 / (1 - p) if p < 1 else 0)  # on a CPU, masked_fill takes several times as long
 
 
 def spelled_out_attention(
@@ -81,8 +81,10 @@ def spelled_out_attention(
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None and mask.dtype == torch.bool:
+        mask = scores.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(scores.dtype).min / 2)
     if mask is not None:
-        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
+        scores = scores + mask
     weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
     return (dropout(weights) if dropout else weights) @ value
 

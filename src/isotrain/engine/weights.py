@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.errors import UserError
-from isotrain.keys import derive, random_words, seeded
+from isotrain.randomness.keys import derive, random_words, seeded
 
 Unit = Mapping[str, nn.Module]
 

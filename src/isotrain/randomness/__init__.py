@@ -1,0 +1,1 @@
+"""Draws that follow from what they are for, and so are the same on any layout."""

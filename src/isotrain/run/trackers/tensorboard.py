@@ -1,0 +1,66 @@
+"""Event files in the run's `tensorboard/` folder."""
+
+import tempfile
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import SummaryWriter
+
+from isotrain.config import Config
+from isotrain.config_file import dump_config
+from isotrain.run.folder import RunFolder
+from isotrain.run.trackers import Shown, Tracker
+
+
+def open_tracker(config: Config, folder: RunFolder, step: int) -> Tracker:
+    return _TensorBoard(config, folder.path / "tensorboard", step)
+
+
+class _TensorBoard:
+    def __init__(self, config: Config, folder: Path, step: int) -> None:
+        self.next_step = step + 1 if step and any(folder.glob("events.*")) else 0
+        # Readers then drop what a killed attempt wrote beyond its checkpoint.
+        self._writer: Any = SummaryWriter(str(folder), purge_step=self.next_step)
+        self._writer.add_text("config", _verbatim(dump_config(config)), self.next_step)
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()  # so that no checkpoint is ahead of the file
+
+    def samples(self, step: int, samples: Sequence[Shown]) -> None:
+        for number, sample in enumerate(samples, start=1):
+            texts = "\n".join(f"{name}: {text}" for name, text in sample.items() if isinstance(text, str))
+            if texts:
+                self._writer.add_text(f"sample {number}", _verbatim(texts), step)
+            for name, path in sample.items():
+                if isinstance(path, Path) and (media := _media(path)):
+                    summary = Summary(value=[Summary.Value(tag=f"sample {number}/{name}", **media)])
+                    self._writer.file_writer.add_summary(summary, step)
+        self._writer.flush()
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard reads Markdown."""
+    return textwrap.indent(text, "    ")
+
+
+def _media(path: Path) -> dict[str, object]:
+    if path.suffix == ".wav":
+        return {"audio": Summary.Audio(encoded_audio_string=path.read_bytes(), content_type="audio/wav")}
+    if path.suffix in (".png", ".jpg", ".gif"):
+        return {"image": Summary.Image(encoded_image_string=path.read_bytes())}
+    if path.suffix != ".mp4":
+        return {}
+    from isotrain.data.video import measure_video, read_frames, write_video
+
+    *starts, end = measure_video(path)["times"]
+    with tempfile.TemporaryDirectory() as scratch:  # it plays only gifs
+        write_video(gif := Path(scratch, "video.gif"), read_frames(path, range(len(starts))), len(starts) / end)
+        return _media(gif)
