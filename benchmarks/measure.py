@@ -6,12 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # isotrain's allocator settings, as any other program would get them.
@@ -82,25 +79,3 @@ def run_isotrain(data: Path, steps: int, *arguments: str, meanwhile: Callable[[i
         return [sys.executable, "-m", "isotrain", "train", str(folder / "work.yaml"), f"output={folder}", *arguments]
 
     return measure(command, meanwhile=meanwhile)
-
-
-def run_peer(python: list[str], data: Path, steps: int, settings: str, environment: dict | None = None) -> Result:
-    script = [*python, str(Path(__file__).with_name("text_peer.py")), *settings.split()]
-    work = ["--model", MODEL, "--data", str(data), "--steps", str(steps)]
-    path = {"PATH": f"{Path(python[0]).absolute().parent}{os.pathsep}{os.environ['PATH']}"}  # DeepSpeed calls ninja
-    return measure(
-        lambda folder: [*script, *work, "--result", str(folder / "metrics.jsonl")], path | (environment or {})
-    )
-
-
-def matrix_rate() -> float:
-    """The best fp32 FLOP/s that this machine reaches on square matrix products."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    best = 0.0
-    for size in (4096, 8192) if device == "cuda" else (1024, 2048):
-        a, b, product = torch.randn(3, size, size, device=device)
-        for _ in range(12):
-            started = time.perf_counter()
-            torch.mm(a, b, out=product)[0, 0].item()
-            best = max(best, 2 * size**3 / (time.perf_counter() - started))
-    return best

@@ -9,22 +9,35 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GradientCheckpointingLayer,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
-BATCH, RATE, CLIP = 8, 1e-4, 1.0
 ON_GPU = torch.cuda.is_available()
+PREPARED_STEPS = 100 if ON_GPU else 12
 
 
-def read_samples(path: Path, tokenizer, steps: int) -> list[dict]:
+def read_samples(work: dict, tokenizer) -> list[dict]:
     """Each step's samples, sorted by length within the step: that keeps the losses and saves the most padding."""
+    path, batch = Path(work["data"]["train"]), work["train"]["batch_size"]
+    if path.suffix == ".txt":
+        length = work["data"]["max_length"]
+        ids = tokenizer(path.read_text()[: 5 * PREPARED_STEPS * batch * length], verbose=False)["input_ids"]
+        blocks = (ids[start : start + length] for start in range(0, PREPARED_STEPS * batch * length, length))
+        return [{"input_ids": block, "labels": block} for block in blocks]
     samples = []
     with path.open(encoding="utf-8") as file:
-        for row in map(json.loads, itertools.islice(file, steps * BATCH)):
+        for row in map(json.loads, itertools.islice(file, PREPARED_STEPS * batch)):
             encoded = tokenizer(row["prompt"] + row["label"], return_offsets_mapping=True)
             ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
             labels = [token if end > len(row["prompt"]) else -100 for token, end in zip(ids, ends, strict=True)]
             samples.append({"input_ids": [*ids, tokenizer.eos_token_id], "labels": [*labels, tokenizer.eos_token_id]})
-    by_step = (samples[start : start + BATCH] for start in range(0, len(samples), BATCH))
+    by_step = (samples[start : start + batch] for start in range(0, len(samples), batch))
     return [sample for step in by_step for sample in sorted(step, key=lambda sample: len(sample["input_ids"]))]
 
 
@@ -40,12 +53,18 @@ def collate(samples: list[dict]) -> dict[str, torch.Tensor]:
 
 
 class Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.losses, self.times = [], [time.perf_counter()]
+    def __init__(self, lengths: list[int], options) -> None:
+        self.lengths, self.options = iter(lengths), options
+
+    def on_step_begin(self, *_, **__) -> None:
+        self.started = time.perf_counter()
 
     def tick(self, loss: float) -> None:
-        self.losses.append(loss)
-        self.times.append(time.perf_counter())
+        tokens = sum(itertools.islice(self.lengths, self.options.batch_size))
+        if os.environ.get("RANK", "0") == "0":
+            with (self.options.output / "metrics.jsonl").open("a") as file:
+                line = {"loss": loss, "tokens": tokens, "seconds": time.perf_counter() - self.started}
+                print(json.dumps(line), file=file)
 
     def on_log(self, args, state, control, logs=None, **_) -> None:
         if "loss" in logs:
@@ -54,13 +73,13 @@ class Clock(TrainerCallback):
 
 def trainer_arguments(options) -> dict:
     return {
-        "output_dir": str(options.result.parent),
+        "output_dir": str(options.output),
         "per_device_train_batch_size": options.micro,
-        "gradient_accumulation_steps": BATCH // options.micro,
+        "gradient_accumulation_steps": options.batch_size // options.micro,
         "max_steps": options.steps,
-        "learning_rate": RATE,
+        "learning_rate": options.lr,
         "lr_scheduler_type": "constant",
-        "max_grad_norm": CLIP,
+        "max_grad_norm": options.clip,
         "optim": "adamw_torch_fused",
         "train_sampling_strategy": "sequential",
         "torch_compile": options.compile,
@@ -96,19 +115,20 @@ def run_deepspeed(model, tokenizer, samples, options, clock) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     deepspeed.init_distributed("nccl" if ON_GPU else "gloo")
     config = {
-        "train_batch_size": BATCH,
+        "train_batch_size": options.batch_size,
         "train_micro_batch_size_per_gpu": options.micro,
-        "gradient_clipping": CLIP,
+        "gradient_clipping": options.clip,
         "zero_optimization": {"stage": options.zero, **json.loads(options.zero_options)},
     }
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), options.lr, weight_decay=0, fused=True)
     engine, *_ = deepspeed.initialize(model=model.train(), optimizer=optimizer, config=config)
     if options.compile:
         engine.compile()
-    for start in range(0, len(samples), BATCH):
-        step = samples[start : start + BATCH]
+    for start in range(0, len(samples), options.batch_size):
+        clock.on_step_begin()
+        step = samples[start : start + options.batch_size]
         targets = sum(label != -100 for sample in step for label in sample["labels"][1:])
-        groups = [step[first : first + options.micro] for first in range(0, BATCH, options.micro)]
+        groups = [step[first : first + options.micro] for first in range(0, options.batch_size, options.micro)]
         total = torch.zeros((), device=engine.device)
         for group in groups[rank::ranks]:
             batch = {name: tensor.to(engine.device) for name, tensor in collate(group).items()}
@@ -126,29 +146,34 @@ def main() -> None:
     peers = {"trainer": run_trainer, "trl": run_trl, "deepspeed": run_deepspeed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--result", type=Path, required=True)
-    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("work", type=Path, help="a config of isotrain's, as JSON")
     parser.add_argument("--micro", type=int, default=1)
     parser.add_argument("--zero", type=int, default=0)
     parser.add_argument("--zero-options", default="{}")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile-blocks", action="store_true", help="each alone, which takes a tenth as long")
     parser.add_argument("--padding-free", action="store_true")
     options = parser.parse_args()
 
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    work = json.loads(options.work.read_text())
+    vars(options).update(work["train"] | work["optimizer"], output=Path(work["output"]))
+
+    name, overrides = work["model"]["name"], work["model"].get("overrides", {})
+    tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, use_cache=False)
-    samples, clock = read_samples(options.data, tokenizer, options.steps), Clock()
-    peers[options.peer](model, tokenizer, samples, options, clock)
-    lengths = [len(sample["input_ids"]) for sample in samples]
-    steps = [
-        {"loss": loss, "seconds": end - begin, "tokens": sum(lengths[step * BATCH : (step + 1) * BATCH])}
-        for step, (loss, (begin, end)) in enumerate(zip(clock.losses, itertools.pairwise(clock.times), strict=True))
-    ]
-    if os.environ.get("RANK", "0") == "0":
-        options.result.write_text("".join(json.dumps(step) + "\n" for step in steps))
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False, **overrides)
+    if "lora" in work["model"]:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, work["model"]["lora"]["adapter"], is_trainable=True)
+    if options.compile_blocks:
+        for block in model.modules():
+            if isinstance(block, GradientCheckpointingLayer):
+                block.compile(dynamic=True)
+    samples = read_samples(work, tokenizer)
+    peers[options.peer](
+        model, tokenizer, samples, options, Clock([len(sample["input_ids"]) for sample in samples], options)
+    )
 
 
 if __name__ == "__main__":
