@@ -5,11 +5,13 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-# torch goes first, so that no other package chooses its version.
+# torch goes first, so that no other package chooses its version. pip would compile on one core; a few of the
+# libraries' files are for other Pythons, and fail.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,speech,video]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,speech,video,tensorboard,wandb]'
+	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/|/torch/testing/' src .venv/lib
 	touch $@
 
 demo: install
@@ -35,13 +37,13 @@ test-all: test
 	touch $@
 
 benchmark: install .venv-peers/installed
-	$(BIN)/python benchmarks/text_speed.py $(DATA) --peers .venv-peers/bin/python
-	$(BIN)/python benchmarks/sharded_speed.py $(DATA) --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/speed.py $(DATA) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/sharded_memory.py
 	$(BIN)/python benchmarks/saving.py
-	$(BIN)/python benchmarks/speech_speed.py $(SPEECH)
-	$(BIN)/python benchmarks/whisper_speed.py $(firstword $(SPEECH))
-	$(BIN)/python benchmarks/memory_cap.py $(DATA)
+	$(BIN)/python benchmarks/speech_speed.py $(DATA)/speech/digits/train.jsonl $(DATA)/speech/sentences/train.jsonl
+	$(BIN)/python benchmarks/memory_cap.py $(DATA)/text/summaries/train.jsonl
+	$(BIN)/python benchmarks/memory_forecast.py $(DATA)
+	$(BIN)/python benchmarks/flatness.py
 	$(BIN)/python benchmarks/memory_large.py
 	$(BIN)/python benchmarks/preparing.py
 	$(BIN)/python benchmarks/deepspeed_parity.py --peers .venv-peers/bin/python

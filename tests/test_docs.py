@@ -1,18 +1,105 @@
+"""The manual's configs and commands, with tiny models and files in the place of those that it names."""
+
 import re
+import runpy
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
+import pytest
+import yaml
+
+import isotrain
+from isotrain import recipes
+from isotrain.cli import main
 from isotrain.config_file import _known_keys
+from tests.footage import read_clip
+from tests.ranks import on_ranks
+from tests.sounds import save_encoder, write_recordings
+from tests.tiny import make_rows, write_jsonl
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_every_setting_is_documented():
-    text = (DOCS / "config.md").read_text()
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        if (words := shlex.split(line, comments=True)) and words[0] in ("isotrain", "torchrun"):
+            yield words[words.index("isotrain") + 1 :]
+
+
+def test_the_reference_is_complete_and_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["generated"]().items():
+        assert path.read_text() == text, "run python docs/generate.py"
+    text = (ROOT / "docs/config.md").read_text()
     assert [key for key in _known_keys() if key.count(".") == 1 and f"`{key}`" not in text] == []
 
 
-def test_the_example_task_learns(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)[-1], names)
-    assert names["summary"]["loss"] < 1e-3
+@pytest.mark.parametrize("name", recipes.available())
+def test_every_recipe_loads(name):
+    assert isotrain.load_config(name).output == f"runs/{name}"
+
+
+def test_every_config_loads_and_every_link_leads_somewhere():
+    for page in PAGES:
+        for config in (each for block in blocks(page, "yaml") for each in yaml.safe_load_all(block)):
+            isotrain.load_config(
+                {},
+                [
+                    f"{key}={yaml.dump(value, default_flow_style=True)}".replace("\n...", "")
+                    for key, value in config.items()
+                ],
+            )
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page.name
+
+
+def run(folder, arguments):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:
+        patch.chdir(folder)
+        patch.setattr("isotrain.cli.ranks.check_layout", lambda *_: None)  # it can't know of the ranks made here
+        patch.setattr(sys, "argv", ["isotrain", *arguments])
+        main()
+    assert exit.value.code == 0, arguments
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.stem)
+def test_the_commands_of_a_page(page, tiny, footage, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    job = {"model": {"name": tiny(max_position_embeddings=256)}, "data": {"train": "train.jsonl"}}
+    for name in ("train.jsonl", "test.jsonl"):
+        write_jsonl(tmp_path / name, make_rows(9))
+    if page.stem == "speech":
+        manifest = Path(write_recordings(tmp_path / "clips"))
+        job["model"]["encoder"] = save_encoder("whisper", tmp_path / "encoder")
+        job |= {"task": "speech", "data": {"train": str(manifest), "folder": str(manifest.parent)}}
+        shutil.copy(manifest, tmp_path / "other.jsonl")
+        for name in ("one.wav", "two.mp3"):
+            shutil.copy(next(manifest.parent.glob("*.wav")), tmp_path / name)
+    (tmp_path / "job.yaml").write_text(yaml.dump(job))
+    (tmp_path / "ds_config.json").write_text('{"train_batch_size": 8, "zero_optimization": {"stage": 2}}')
+    smaller = {"shapes": [f"model.text_encoder={footage[1]}", "data.train.shapes=4", "data.validation.shapes=1"]}
+    smaller["shapes"] += ["train.steps=1", "eval.samples=0", "eval.sampler_steps=2"]
+
+    for arguments in commands(page):
+        ranks = 1
+        if arguments[0] in ("train", "verify"):  # how ranks are launched has tests of its own
+            arguments += smaller.get(arguments[1], [])
+            if "--nproc" in arguments:
+                del arguments[(place := arguments.index("--nproc")) : place + 2]
+                ranks = 2
+        if arguments[0] == "train" and not any(each.startswith("output=") for each in arguments):
+            shutil.rmtree(tmp_path / "runs" / Path(arguments[1]).stem, ignore_errors=True)
+        if ranks > 1 or "trackers" in str(arguments):
+            on_ranks(ranks, run, tmp_path, arguments)
+        else:
+            run(tmp_path, arguments)
+    assert page.stem != "video" or read_clip(tmp_path / "red.gif").shape[1:] == (24, 24, 3)

@@ -54,7 +54,7 @@ def train_each(configs):
         isotrain.train(config)
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_each_file_damaged_in_each_way(size, job):
     on_ranks(size, isotrain.train, unbroken := job("unbroken"))
     on_ranks(size, train_until, stopped := job("stopped"), 6)

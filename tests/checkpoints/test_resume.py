@@ -232,7 +232,7 @@ def test_a_kill_before_the_first_checkpoint_starts_again_and_says_so(job, capsys
     assert_same_run(config.output, unbroken.output)
 
 
-@pytest.mark.parametrize("nproc", [1, 2])
+@pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_second_ctrl_c_stops_at_once(nproc, job, tmp_path):
     """Step 3 never ends, so only the second one can stop the run."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -1,13 +1,17 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
+from typer.main import get_command
 
 from isotrain import load_config, recipes
+from isotrain.cli.app import app
 from tests.running import command, lines
 from tests.tiny import make_rows, write_jsonl
 
@@ -31,6 +35,7 @@ def test_train_then_eval_generate_and_export(job, tmp_path, call, monkeypatch):
         "config.yaml",
         "metrics.jsonl",
         "model",
+        "report.html",
         "summary.json",
         "train.log",
     ]
@@ -53,7 +58,7 @@ def test_train_then_eval_generate_and_export(job, tmp_path, call, monkeypatch):
 
 def test_a_terminal_gets_a_progress_bar(job):
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "140"}
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "140", "NO_COLOR": "1"}
     with subprocess.Popen([sys.executable, "-m", "isotrain", "train", job], stderr=theirs, env=environment) as process:
         os.close(theirs)
         shown = b""
@@ -61,6 +66,9 @@ def test_a_terminal_gets_a_progress_bar(job):
             while chunk := os.read(ours, 4096):
                 shown += chunk
     assert process.returncode == 0 and "━" in shown.decode() and "step 2/2  loss" in shown.decode()
+    assert all(phase in shown for phase in (b"Forecasting memory", b"Loading the model", b"Writing the model"))
+    assert not re.search(rb"\x1b\[[0-9;]*[1-9][0-9]m", shown)
+    assert all(said in shown for said in (b"the last loss was", b"runs/job/model", b"isotrain generate runs/job"))
 
 
 @pytest.mark.parametrize(
@@ -119,3 +127,17 @@ def test_help_and_config_errors_do_not_wait_for_torch(arguments):
     result = subprocess.run([sys.executable, "-X", "importtime", "-m", "isotrain", *arguments], capture_output=True)
     imported = {line.rpartition(b"|")[2].strip() for line in result.stderr.splitlines()}
     assert b"typer" in imported and b"torch" not in imported
+
+
+def test_version_examples_and_schema(call):
+    assert call("--version")[:2] == (0, f"isotrain {version('isotrain')}\n")
+    for name in get_command(app).commands:
+        assert f"Example: isotrain {name}" in call(name, "--help")[1]
+    schema = json.loads(call("schema")[1])
+    assert schema["$defs"]["Optimizer"]["properties"]["lr"]["description"] == "AdamW's peak rate."
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("pl", "plan"), ("train de", "demo"), ("train ./j", "./job.yaml")])
+def test_shell_completion(typed, offered, job):
+    asked = {"_ISOTRAIN_COMPLETE": "complete_bash", "COMP_WORDS": f"isotrain {typed}"}
+    assert command(env=os.environ | asked | {"COMP_CWORD": str(len(typed.split()))}).stdout.split() == [offered]

@@ -40,6 +40,7 @@ def test_compiled_blocks_give_the_same_gradients_at_every_length(family, tiny, t
     assert before < compiled == statistics["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, tmp_path):
     config = configure(tmp_path, tiny(), "runtime={compile: true, device: cpu}")
     (tmp_path / "job.yaml").write_text(dump_config(config))

@@ -64,7 +64,7 @@ def train_in_small_stretches(configs):
     ("size", "tier", "more"),
     [
         (1, "disk", "model.lora.rank=3"),
-        (2, "disk", layout(3)),
+        pytest.param(2, "disk", layout(3), marks=pytest.mark.slow),
         pytest.param(1, "cpu", layout(), marks=pytest.mark.slow),
         pytest.param(3, "disk", layout(2), marks=pytest.mark.slow),
     ],

@@ -55,6 +55,7 @@ def test_an_8b_llama_on_512_gpus_agrees_with_arithmetic(call, tmp_path):
     assert resident_bytes() - before < GIB and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_names_the_cap_and_the_process_count_that_would():
     settings = "runtime.device=cuda", "memory.offload=none", "parallel.zero=3", "train.batch_size=64"
     message = str(plan(llama(LLAMA_8B, *settings, "memory.cap=24GiB"), 2).refusal)

@@ -60,6 +60,7 @@ def with_fault(tmp_path, code):
     return os.environ | {"PYTHONPATH": str(tmp_path / "fault")}
 
 
+@pytest.mark.slow
 def test_signals_and_kills_then_the_same_command(tiny, tmp_path):
     """Each attempt is ended in another way, and the last one gives the unbroken run, bit for bit."""
     common = "train={steps: 70, batch_size: 3, precision: fp32}", "checkpoint.every=10", "runtime.device=cpu"

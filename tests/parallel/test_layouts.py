@@ -38,10 +38,10 @@ EVERY_LAYOUT = [
     if size % sequence == 0 and (not hybrid or (size == 4 and zero))
 ]
 QUICK = {
-    "gpt2": [(2, 0, 1, False), (3, 3, 3, False), (4, 2, 2, 2), (4, 3, 4, False)],
-    "opt": [(2, 3, 2, False), (3, 2, 1, False), (4, 0, 2, False), (4, 3, 1, 2)],
-    "lora": [(2, 2, 1, False), (3, 0, 3, False), (4, 3, 2, False)],
-    "window": [(2, 3, 1, False), (4, 2, 4, False)],
+    "gpt2": [(2, 0, 1, False), (3, 3, 3, False), (4, 2, 2, 2)],
+    "opt": [(2, 3, 2, False), (3, 2, 1, False)],
+    "lora": [(2, 2, 1, False), (3, 0, 3, False)],
+    "window": [(4, 2, 4, False)],
 }
 
 
@@ -115,6 +115,7 @@ def each_gradients(configs):
     return [gradients_at(config)[0] for config in configs]
 
 
+@pytest.mark.slow
 def test_every_fast_family_can_be_split(tiny, tmp_path):
     """Over 4 ranks: more than some have heads, and than any has key heads. A lone sample is shorter than that."""
     families = sorted(FAMILIES.keys() - PLAIN_FAMILIES)
@@ -205,7 +206,7 @@ def verdicts(configs):
     return [isotrain.verify(config) for config in configs]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
 def test_half_precision_meets_its_bound(precision, job):
     cases = [
         ("gpt2", layout(0)),

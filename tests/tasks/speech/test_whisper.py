@@ -101,6 +101,7 @@ def test_verify_passes(settings, job, whisper):
         assert verdict.passed, str(verdict)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_identically(job, whisper, manifest):
     settings = f"model.name={whisper(**NOISY, **MASKED)}", layout(3), "train={steps: 8, batch_size: 3}"
     settings += f"data.validation={manifest}", "eval={every: 5, max_new_tokens: 3, samples: 1}", "checkpoint.every=2"

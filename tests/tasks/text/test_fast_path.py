@@ -27,6 +27,7 @@ def assert_equals_stock(folder, tmp_path, *overrides, rows=None):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_equal_a_plain_loop(family, tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 4000)  # several chunks, the last one short
+    monkeypatch.setitem(head._WORDS_PER_PRODUCT, "cpu", 100)
     engine = assert_equals_stock(tiny(family), tmp_path, "runtime.micro_batch_tokens=90")
     assert engine.facts["path"] == ("plain" if family in PLAIN_FAMILIES else "fast")
     assert engine.model.fast == (family not in PLAIN_FAMILIES)
@@ -241,7 +242,8 @@ def test_the_routers_loss_is_off_unless_asked_for(tiny, tmp_path):
 
 def test_the_flop_count_is_the_work_that_is_done(tiny, tmp_path):
     engine, work = start(configure(tmp_path, tiny(), "runtime.device=cpu"))
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}  # torch omits it
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         engine.backward(work, 1.0)
     products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
     attention_flops = sum(2 * 12 * 24 * length * (length + 1) / 2 for length in work.sizes)

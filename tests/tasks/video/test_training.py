@@ -86,6 +86,7 @@ def test_a_dit_micro_batch_mixes_shapes(footage, tmp_path):
     reference.assert_same_gradients(*gradients_at(together), *gradients_at(alone))
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_identically_and_moves_to_another_process_count(footage, tmp_path):
     settings = OBJECTIVES["flow"], "train.steps=9", "train.ema=0.8", "optimizer.lr=3e-3", layout(3, 2)
     settings += f"data.validation={footage[0]}", "eval.every=5", "checkpoint.every=2"

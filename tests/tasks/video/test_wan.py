@@ -100,6 +100,7 @@ def test_verify_passes(size, settings, job):
         assert verdict.passed, str(verdict)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_identically(job):
     settings = layout(3, 2), "train={steps: 7, batch_size: 2, ema: 0.5}", "checkpoint.every=2", "eval.every=4"
     unbroken, killed = (job(*settings, name=name) for name in "ab")
@@ -135,6 +136,7 @@ def test_a_lora_file_gives_the_trained_model_in_the_stock_pipeline(job, wan, foo
     assert lines(tmp_path / "on/run", "val_loss")[0]["val_loss"] == pytest.approx(best["val_loss"])
 
 
+@pytest.mark.slow
 def test_an_overfitted_pipeline_gives_its_clip_back_through_the_stock_one(job, footage, tmp_path):
     folder, clips = save_wan(tmp_path / "wan", attention_head_dim=32, ffn_dim=96), Path(footage[0]).parent
     pixels = [read_frames(clips / name, range(1, 6), (16, 16)) for name in ("0.mkv", "4.mkv")]

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from isotrain.dropout import KeyedDropout, drop, sample_rows, token_rows
-from isotrain.keys import derive
+from isotrain.randomness.dropout import KeyedDropout, drop, sample_rows, token_rows
+from isotrain.randomness.keys import derive
 
 ONES = torch.ones(4, 300, 500)
 
