@@ -73,7 +73,9 @@ def cases(data: Path, scratch: Path) -> dict[str, Case]:
             micro("loop", 1, 2, 4, 8),
         ),
         "whisper": Case(
-            work({"name": "openai/whisper-tiny"}, "speech/digits/train.jsonl", 4, "speech"),
+            work({"name": "openai/whisper-tiny"}, "speech/digits/train.jsonl", 4, "speech")
+            # At 1e-4 without a warm-up, even our own layouts drift apart by 7e-4 in step 2.
+            | {"optimizer": {"lr": 1e-5, "schedule": "constant", "clip": 1.0}},
             [*micro("whisper", 1, 2, 4), "whisper --compile --micro 1"],
         ),
     }

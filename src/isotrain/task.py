@@ -37,6 +37,8 @@ class Task(ABC):
 
     #: The most samples that one forward pass can take, if there is a limit.
     max_samples: int | None = None
+    #: How many times the usual tokens a micro-batch takes, where `auto` chooses and memory allows.
+    micro_batch_factor = 1
     #: The metric, lower being better, that chooses the best model.
     best_by = "val_loss"
     #: How many training examples cost as much as one of validation. It spaces the evaluations, unless the config does.

@@ -143,6 +143,7 @@ class Planner:
             yield asked
             return
         most = hardware.usual_micro_batch_tokens(self.machine.device, self.machine.processes)
+        most *= self.job.task.micro_batch_factor
         sizes = (size for power in range(12) for size in (most >> power, 3 * most >> power + 2))
         yield from (size for size in sizes if size >= min(most, _FEWEST_TOKENS))
 

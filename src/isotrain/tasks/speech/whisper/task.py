@@ -36,6 +36,8 @@ _IDLE = "model.projector model.projector_stride model.projector_weights model.un
 
 class WhisperTask(Transcriber):
     decoding_options = ("max_new_tokens", "beams", "language", "task")
+    # A clip counts 1,500 tokens, and each micro-batch costs two gradients of the large embedding.
+    micro_batch_factor = 4
 
     def __init__(self, config: Config, exported: Path | None = None) -> None:
         super().__init__(config)
