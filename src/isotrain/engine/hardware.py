@@ -13,7 +13,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Enough for efficient matrix products; more only costs memory.
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
-# Compiling takes about a minute, for 3% to 10% on a CPU. Below this much work for a thread or a GPU, that is a loss.
+# Compiling takes about a minute, for a few percent on a CPU. Below this work for a thread or a GPU, that is a loss.
 _FLOPS_WORTH_COMPILING = {"cpu": 5e13, "cuda": 2e17}
 
 
