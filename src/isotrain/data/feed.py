@@ -39,18 +39,19 @@ class Work:
 
 
 class Loader:
-    """Makes batches in a thread, one ahead of their use, also from one step to the next."""
+    """Makes batches in a thread, one `ahead` of their use, also from one step to the next."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._thread = device, ThreadPoolExecutor(1, thread_name_prefix="isotrain-feed")
         self._coming: tuple[Examples, list[Draw], Future[Any]] | None = None
+        self.ahead = True
 
     def batches(self, work: Work) -> Iterator[tuple[MicroBatch, Any]]:
         successors = [micro.draws for micro in work.micro_batches[1:]]
         for micro, successor in zip(work.micro_batches, [*successors, work.following], strict=True):
             batch = self._start(work.examples, micro.draws)
             self._coming = None
-            if successor is not None:
+            if successor is not None and self.ahead:
                 self._coming = work.examples, successor, self._start(work.examples, successor)
             with record_function("data"):
                 batch.result()

@@ -1,6 +1,6 @@
 """A task's module, ready on its ranks, and the passes that run through it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from isotrain.engine import hardware, weights
 from isotrain.engine.blocks import BlockCall
 from isotrain.engine.offload import Offload
 from isotrain.engine.patterns import matching
+from isotrain.engine.products import products_by_onednn, wants_onednn
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.spill import MappedFiles, Spill, sweeping
 from isotrain.memory.usage import explaining_memory, limit_gpu
@@ -51,6 +52,7 @@ class Engine:
         #: What is known of the run's exactness, for the summary.
         self.facts: dict[str, Any] = {}
         self._loader = Loader(self.device)
+        self._products: Callable[[], AbstractContextManager[None]] = nullcontext
         if self.device.type == "cuda" and (cap := bytes_of(config.memory.cap)) is not None:
             limit_gpu(self.device, cap)
         with explaining_memory(config), working("Loading the model"):
@@ -94,13 +96,15 @@ class Engine:
         self.facts |= self.task.prove(self.model, self._rehearse, precisions)
 
     def prepare_training(self, examples: Examples, typical: Sequence[Draw], steps: int) -> None:
-        """Settle recomputation and compilation, for a run of `steps` batches like the `typical` one."""
+        """Settle recomputation, products and compilation, for a run of `steps` batches like the `typical` one."""
         asked, count = self.config.memory.recompute, len(self._calls)
         recomputed = count if asked is True else 0 if asked == "auto" else int(asked)
         self.config.memory.recompute = recomputed
         work = self.plan(examples, typical)
-        run_flops = steps * self.task.flops(self.model, work.sizes, work.weight)
-        compiles = hardware.choose_compile(self.config, self.device, run_flops / self.world.size)
+        flops = self.task.flops(self.model, work.sizes, work.weight)
+        if wants_onednn(self.device.type, self.config.train.precision, flops / max(1, sum(work.sizes))):
+            self._products, self._loader.ahead = products_by_onednn, False
+        compiles = hardware.choose_compile(self.config, self.device, steps * flops / self.world.size)
         self.config.runtime.compile = all(self.world.gather(compiles))
         for number, call in enumerate(self._calls):
             call.recompute = number < recomputed
@@ -120,7 +124,7 @@ class Engine:
         """Leave the gradient of the step's mean loss, times `loss_scale`, on the parameters. Returns that loss."""
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         weight = work.weight or 1.0
-        with explaining_memory(self.config):
+        with explaining_memory(self.config), self._products():
             for number, (micro, batch) in enumerate(self._loader.batches(work), start=1):
                 self.sharding.before_micro_batch(last=number == len(work.micro_batches))
                 with record_function("forward"):
@@ -136,7 +140,7 @@ class Engine:
         """The task's metrics from exact sums over every example."""
         sums: dict[str, Tensor] = {}
         weight = 0.0
-        with self.inference(), explaining_memory(self.config):
+        with self.inference(), explaining_memory(self.config), self._products():
             for start in range(0, len(examples), _VALIDATION_STRETCH):
                 stretch = range(start, min(start + _VALIDATION_STRETCH, len(examples)))
                 work = self.plan(examples, validation_draws(stretch, self.config.seed))

@@ -11,6 +11,7 @@ from isotrain.config import Config, bytes_of
 from isotrain.data.examples import Examples
 from isotrain.data.order import Order
 from isotrain.engine import hardware
+from isotrain.engine.products import KERNEL_BYTES, wants_onednn
 from isotrain.engine.sketch import Sketch
 from isotrain.errors import UserError
 from isotrain.memory.allocator import trim_heap
@@ -103,6 +104,7 @@ class Planner:
         self.demand(next(self._micro_batch_sizes()))  # so that what tracing imports is part of the base
         trim_heap()
         on_host = resident_bytes() + _WORKING_BYTES + _DISTRIBUTED_BYTES * (machine.processes > 1)
+        on_host += KERNEL_BYTES * wants_onednn(machine.device, config.train.precision, flops / max(1, sum(sizes)))
         self.needs = needs = [each.needs() for each in (job.training, job.validation) if each is not None]
         self.forecaster = Forecaster(
             machine.device,

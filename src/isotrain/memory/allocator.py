@@ -23,6 +23,9 @@ def tune_allocator() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    # oneDNN would keep the kernels of 1,024 shapes, at over half a MiB each.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
     if platform.libc_ver()[0] == "glibc":
         for option, value, name in _MALLOC:
             if f"MALLOC_{name.upper()}_" not in os.environ and name not in os.environ.get("GLIBC_TUNABLES", ""):

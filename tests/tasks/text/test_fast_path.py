@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +8,10 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import isotrain
-from isotrain.tasks.text import attention, head, module
+from isotrain.tasks.text import attention, causal, head, module
 from tests import reference
 from tests.running import configure, first_step, losses, start
-from tests.tiny import DROPOUT, FAMILIES, PLAIN_FAMILIES, make_rows
+from tests.tiny import DROPOUT, FAMILIES, PLAIN_FAMILIES, make_rows, sentence
 
 
 def assert_equals_stock(folder, tmp_path, *overrides, rows=None):
@@ -46,6 +47,16 @@ def test_a_window_and_a_cap_beyond_the_probes_reach_are_honoured(tiny, tmp_path)
     folder = tiny("gemma2", sliding_window=27, final_logit_softcapping=300.0)
     engine = assert_equals_stock(folder, tmp_path, rows=[{"prompt": "the cat " * 30, "completion": "sat on a mat"}] * 2)
     assert engine.model.fast and engine.model.logit_map.cap == pytest.approx(300)
+
+
+@pytest.mark.parametrize("family", ["granite", "phi"])  # with shared heads and a scale of its own, and with neither
+def test_long_samples_attend_in_stretches(family, tiny, tmp_path, monkeypatch):
+    lengths, attend = [], causal.causal_attention
+    monkeypatch.setattr(causal, "causal_attention", lambda q, *rest: lengths.append(len(q)) or attend(q, *rest))
+    rng = random.Random(0)
+    rows = [{"prompt": "a", "completion": " " + sentence(rng, words)} for words in (390, 7, 510)]
+    assert_equals_stock(tiny(family, max_position_embeddings=600), tmp_path, rows=rows)
+    assert set(lengths) == {392, 512}
 
 
 def test_short_samples_weigh_by_their_targets(tiny, tmp_path):

@@ -20,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.randomness.dropout import KeyedDropout, drop, spelled_out_attention
+from isotrain.tasks.text import causal
 
 PACKED = "isotrain_packed"
 
@@ -156,14 +157,16 @@ def _sample_by_sample(
 ) -> Tensor:
     if query.is_cuda:  # there, grouped heads in fp32 or under a mask would get the kernel with quadratic memory
         key, value = _repeat_heads(query, key), _repeat_heads(query, value)
-    heads_first = (x.transpose(0, 1)[None].split(packing.lengths, dim=2) for x in (query, key, value))
     outputs = []
-    for q, k, v, rows in zip(*heads_first, packing.rows.split(packing.lengths), strict=True):
-        spelled_out = dropper is not None or softcap is not None
-        mask = None
-        if spelled_out or (packing.window is not None and packing.window < q.shape[2]):
-            positions = torch.arange(q.shape[2], device=q.device)
+    for q, k, v, rows in zip(*(x.split(packing.lengths) for x in (query, key, value, packing.rows)), strict=True):
+        spelled_out, mask = dropper is not None or softcap is not None, None
+        if spelled_out or (packing.window is not None and packing.window < len(q)):
+            positions = torch.arange(len(q), device=q.device)
             mask = _visible(positions, positions, packing.window)
+        elif causal.pays_for(q):
+            outputs.append(causal.causal_attention(q, k, v, scale))
+            continue
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         if spelled_out:
             output = spelled_out_attention(
                 q, k, v, mask, scale, softcap, partial(dropper, rows=rows) if dropper else None
@@ -173,8 +176,8 @@ def _sample_by_sample(
             output = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
             )
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1).squeeze(0)
+        outputs.append(output.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
 
 
 AttentionInterface.register(PACKED, _attend)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from isotrain.engine import products
+from tests import reference
+from tests.running import configure, first_step
+from tests.tiny import make_rows
+
+pytestmark = pytest.mark.skipif(not products.onednn_is_faster(), reason="needs an AMD CPU with AVX-512")
+
+
+def each_product(a, b, bias):
+    def unset():
+        return a.new_full((len(a), b.shape[1]), torch.nan)
+
+    columns = a.new_full((len(a), 2 * b.shape[1]), torch.nan)[:, 5 : 5 + b.shape[1]]
+    return [
+        *(a @ b, a.T.contiguous().T @ b, torch.mm(a, b, out=columns)),
+        *(torch.addmm(bias, a, b), torch.addmm(bias, a, b, beta=2, alpha=0.5, out=unset())),
+        *(unset().addmm_(a, b, beta=0), (a @ b).addmm_(a, b)),
+        torch.bmm(torch.stack([a, a.flip(0)]), b.expand(2, -1, -1)),
+    ]
+
+
+def test_products_keep_the_digits_of_fp32_and_torch_is_left_as_it_was():
+    torch.manual_seed(0)
+    factors = torch.randn(211, 701), torch.randn(173, 701).T, torch.randn(173)
+    usual, setting = each_product(*factors), torch.backends.mkldnn.matmul.fp32_precision
+    with products.products_by_onednn():
+        assert torch.backends.mkldnn.matmul.fp32_precision == setting
+        found = each_product(*factors)
+    for actual, exact in zip(found, each_product(*(x.double() for x in factors)), strict=True):
+        assert (actual - exact).norm() < 1e-6 * exact.norm()
+    assert not torch.equal(found[0], usual[0])  # another library adds in another order
+    assert all(map(torch.equal, each_product(*factors), usual))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_step_equals_stock_transformers_and_repeats_exactly(family, tiny, tmp_path, monkeypatch):
+    config, rows = configure(tmp_path, folder := tiny(family), "memory.recompute=1"), make_rows(7)
+    *_, usual = first_step(config)
+    monkeypatch.setattr(products, "_LEAST_FLOPS_PER_TOKEN", 0)
+    monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 0)
+    (engine, loss, gradients), (*_, again) = first_step(config), first_step(config)
+    stock = reference.load_stock(folder)
+    (expected := reference.mean_loss(stock, reference.encode(folder, rows))).backward()
+    assert loss == pytest.approx(expected.item(), abs=1e-5) and not engine._loader.ahead
+    reference.assert_same_gradients(gradients, reference.gradients(stock))
+    assert all(torch.equal(gradients[name], again[name]) for name in usual)
+    assert not all(torch.equal(gradients[name], usual[name]) for name in usual)
