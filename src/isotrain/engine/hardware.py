@@ -13,8 +13,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Enough for efficient matrix products; more only costs memory.
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
-# Compiling takes about a minute, for a few percent on a CPU. Below this work for a thread or a GPU, that is a loss.
-_FLOPS_WORTH_COMPILING = {"cpu": 5e13, "cuda": 2e17}
+# Compiling takes over a minute, for as little as 1% on a CPU. Below this work for a thread or a GPU, that is a loss.
+_FLOPS_WORTH_COMPILING = {"cpu": 1e15, "cuda": 2e17}
 
 
 def settle(config: Config, world: World) -> torch.device:
