@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import torch
+from measure import tune_peer
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
@@ -100,4 +101,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    tune_peer()
     main()

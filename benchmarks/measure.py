@@ -18,6 +18,15 @@ OUR_ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
 }
 LOSS_TOLERANCE = 1e-3
+ONEDNN = "PEER_USES_ONEDNN"
+
+
+def tune_peer() -> None:
+    """If it is asked to, a peer has oneDNN do its fp32 products, as isotrain does where that is faster."""
+    if os.environ.get(ONEDNN):
+        import torch
+
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
 
 
 @dataclass

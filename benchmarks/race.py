@@ -11,12 +11,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
+
+from isotrain.engine.products import onednn_is_faster, products_by_onednn
 
 ON_GPU = torch.cuda.is_available()
 # A suspended process's kernels would go on, so on a GPU a turn lasts until its steps are done.
@@ -99,11 +101,16 @@ def race(runners: Sequence[Runner], steps: int) -> list[float]:
 
 
 def matrix_rate() -> float:
-    """fp32 FLOP/s on square products, over about a tenth of a second."""
+    """fp32 FLOP/s on square products, by the faster of torch's two libraries, over about a tenth of a second."""
+    with products_by_onednn() if onednn_is_faster() and not ON_GPU else nullcontext():
+        return _rate()
+
+
+def _rate() -> float:
     a, b, product = torch.ones(3, *[8192 if ON_GPU else 1024] * 2, device="cuda" if ON_GPU else "cpu")
     torch.mm(a, b, out=product)[0, 0].item()
     started = time.perf_counter()
-    for _ in range(4):
+    for _ in range(8):
         torch.mm(a, b, out=product)
     product[0, 0].item()
-    return 4 * 2 * len(a) ** 3 / (time.perf_counter() - started)
+    return 8 * 2 * len(a) ** 3 / (time.perf_counter() - started)

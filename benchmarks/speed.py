@@ -1,7 +1,7 @@
 """isotrain's defaults against each peer's best settings, in fp32. Run nothing else meanwhile.
 
 For each case, every peer setting gets a short run. The fastest then takes turns with isotrain, and has one more short
-run with isotrain's allocator settings. All are configured for 200 steps, and are timed from the third on.
+run with isotrain's allocator settings and matrix library. All are configured for 200 steps, and timed from the third.
 """
 
 import argparse
@@ -15,8 +15,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean, median
 
-from measure import LOSS_TOLERANCE, MODEL, OUR_ALLOCATOR
+from measure import LOSS_TOLERANCE, MODEL, ONEDNN, OUR_ALLOCATOR
 from race import ON_GPU, Runner, race
+
+from isotrain.engine.products import onednn_is_faster
 
 WARM_UP = 2
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -157,7 +159,8 @@ def compare(case: Case, python: str, best: str, rounds: int, steps: int) -> Iter
             side.run(WARM_UP)
         limits = [mean(race(sides, each.stop)) for each in timed]
         peaks = [side.peak_bytes() / 2**30 for side in sides]
-    tuned = yield_of(runner(case, python, best, OUR_ALLOCATOR), WARM_UP, steps)
+    tuning = OUR_ALLOCATOR | ({ONEDNN: "1"} if onednn_is_faster() else {})
+    tuned = yield_of(runner(case, python, best, tuning), WARM_UP, steps)
     gap = gap_without_dropout(case, python, best) if case.has_dropout else loss_gap(ours, theirs)
     if gap > LOSS_TOLERANCE:
         sys.exit(f"{best} is {gap:.0e} from isotrain's losses, so the speeds can't be compared")
@@ -186,7 +189,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=20 if ON_GPU else 1, help="in a round")
     options = parser.parse_args()
-    columns = ["Case", "The best peer", "tokens/s", "Ratio", "With our allocator", "Of the limit", "GFLOP/s"]
+    columns = ["Case", "The best peer", "tokens/s", "Ratio", "Tuned as ours", "Of the limit", "GFLOP/s"]
     columns += ["Start-up, s", "Steps 1 and 2, s", "GiB", "Loss gap"]
     print(f"| {' | '.join(columns)} |\n|---|---|{'--:|' * (len(columns) - 2)}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from measure import tune_peer
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -177,4 +178,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    tune_peer()
     main()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from measure import tune_peer
 from text_peer import PREPARED_STEPS, Clock, trainer_arguments
 from transformers.models.whisper.modeling_whisper import shift_tokens_right
 
@@ -49,4 +50,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    tune_peer()
     main()
