@@ -82,12 +82,14 @@ def train(
     """
     import isotrain
     from isotrain.cli.ranks import is_first_rank, on_ranks
+    from isotrain.memory.allocator import import_for_good
     from isotrain.terminal import say
 
     checked = _load(config, overrides, deepspeed, nproc)
     checked.runtime.profile |= profile
 
     def command() -> None:
+        import_for_good("isotrain.commands.train", "isotrain.tasks.text.task")
         isotrain.train(checked)
         if is_first_rank():
             given = "AUDIO..." if checked.task == "speech" else '--prompt "..."'

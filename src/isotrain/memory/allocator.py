@@ -1,8 +1,10 @@
 """Allocator settings that spare a training step most of its page faults. The user's own settings always win."""
 
 import ctypes
+import gc
 import os
 import platform
+from importlib import import_module
 
 import psutil
 
@@ -30,6 +32,17 @@ def tune_allocator() -> None:
         for option, value, name in _MALLOC:
             if f"MALLOC_{name.upper()}_" not in os.environ and name not in os.environ.get("GLIBC_TUNABLES", ""):
                 ctypes.CDLL(None).mallopt(option, value)
+
+
+def import_for_good(*modules: str) -> None:
+    """Unseen by the garbage collector, now and later. It would take a fifth of the start, and find nothing there."""
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def trim_heap() -> None:
