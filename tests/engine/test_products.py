@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from isotrain.engine import products
 from tests import reference
@@ -33,6 +34,21 @@ def test_products_keep_the_digits_of_fp32_and_torch_is_left_as_it_was():
         assert (actual - exact).norm() < 1e-6 * exact.norm()
     assert not torch.equal(found[0], usual[0])  # another library adds in another order
     assert all(map(torch.equal, each_product(*factors), usual))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_long_attention_keeps_them_too(masked):
+    torch.manual_seed(0)
+    inputs, mask = torch.randn(3, 1, 2, 1031, 24), torch.rand(1031, 1031) > 0.3 if masked else None
+
+    def gradient(x):
+        F.scaled_dot_product_attention(*x.requires_grad_(), mask).square().sum().backward()
+        return x.grad
+
+    with products.products_by_onednn():
+        found = gradient(inputs.clone())
+    assert (found - (exact := gradient(inputs.double()))).norm() < 1e-6 * exact.norm()
+    assert not torch.equal(found, gradient(inputs))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

@@ -5,7 +5,7 @@ leave to round them to bf16, which it has no kernel for without AMX. `onednn_is_
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -17,8 +17,9 @@ from torch import Tensor
 KERNEL_BYTES = 90 * 2**20
 # It takes milliseconds to generate the kernel for a new shape. Small products and small models don't earn that back.
 _LEAST_MULTIPLICATIONS, _LEAST_FLOPS_PER_TOKEN = 2**22, 3e7
-# Each one's last two arguments are the factors.
+_LEAST_QUERIES = 1024
 _PRODUCTS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_", "bmm", "bmm.out")
+_ATTENTIONS = ("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward")
 
 
 @contextmanager
@@ -45,8 +46,14 @@ def wants_onednn(device: str, precision: str, flops_per_token: float) -> bool:
     return (device, precision) == ("cpu", "fp32") and flops_per_token >= _LEAST_FLOPS_PER_TOKEN and onednn_is_faster()
 
 
-def _product(kernel: Any, keys: Any, *args: Tensor, **kwargs: Any) -> Tensor:
-    if args[-2].numel() * args[-1].shape[-1] < _LEAST_MULTIPLICATIONS:
+def _is_large(name: str, args: Sequence[Tensor]) -> bool:
+    if name in _ATTENTIONS:  # it needs several kernels for each length
+        return args[0].shape[-2] >= _LEAST_QUERIES
+    return args[-2].numel() * args[-1].shape[-1] >= _LEAST_MULTIPLICATIONS
+
+
+def _call(name: str, kernel: Any, keys: Any, *args: Tensor, **kwargs: Any) -> Any:
+    if not _is_large(name, args):
         return kernel.call_boxed(keys, *args, **kwargs)
     with _allowing_onednn():
         return kernel.call_boxed(keys, *args, **kwargs)
@@ -54,17 +61,14 @@ def _product(kernel: Any, keys: Any, *args: Tensor, **kwargs: Any) -> Tensor:
 
 @contextmanager
 def products_by_onednn() -> Iterator[None]:
-    """The setting is switched for each product, since fused attention would generate kernels for every length.
-
-    It holds for the whole process, so another thread that computes meanwhile would round by chance.
-    """
+    """torch's setting holds for the whole process, so another thread that computes meanwhile would round by chance."""
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name in _PRODUCTS:
+            for name in _PRODUCTS + _ATTENTIONS:
                 usual = torch.library.get_kernel(f"aten::{name}", "CPU")
-                library.impl(name, partial(_product, usual), "CPU", with_keyset=True)
+                library.impl(name, partial(_call, name, usual), "CPU", with_keyset=True)
         yield
     finally:
         del library  # which takes its kernels with it
