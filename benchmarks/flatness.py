@@ -5,7 +5,7 @@ import random
 import sys
 import tempfile
 from pathlib import Path
-from statistics import mean
+from statistics import median
 
 from race import Runner, race
 
@@ -14,12 +14,13 @@ SMALL = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2, "n
 
 def runner(data: Path, batch_size: int) -> Runner:
     work = [f"model={{type: llama, overrides: {json.dumps(SMALL)}}}", f"data={{train: {data}}}", "eval={}"]
-    work += [f"train={{batch_size: {batch_size}, steps: 2001}}"]
+    work += [f"train={{batch_size: {batch_size}, steps: 3000}}"]
     return Runner(lambda folder: [sys.executable, "-m", "isotrain", "train", "demo", *work, f"output={folder}"])
 
 
-def pace(side: Runner, steps: range) -> float:
-    return 1e6 * side.total("seconds", steps) / side.total("tokens", steps)
+def pace(side: Runner, steps: list[int]) -> float:
+    """The median, which the steps that span a pause don't move."""
+    return median(1e6 * side.steps[step]["seconds"] / side.steps[step]["tokens"] for step in steps)
 
 
 def main() -> None:
@@ -34,7 +35,7 @@ def main() -> None:
             for _ in range(9):  # in turns, or the machine's drift would look like the run's
                 for side, steps in [(old, 20), (young, 20), (large, 3)]:
                     side.run((done := len(side.steps)) + steps)
-                    spans[side].append(range(done + 1, len(side.steps)))  # the first spans the pause
+                    spans[side] += range(done + 1, len(side.steps))
             race([old], 2000)
             print("| | µs a token | peak GiB |\n|---|--:|--:|")
             for name, side in [
@@ -42,8 +43,7 @@ def main() -> None:
                 ("Steps 1,800 to 2,000", old),
                 ("Ten times the batch", large),
             ]:
-                micros = mean(pace(side, each) for each in spans[side])
-                print(f"| {name} | {micros:.1f} | {side.peak_bytes() / 2**30:.3f} |")
+                print(f"| {name} | {pace(side, spans[side]):.1f} | {side.peak_bytes() / 2**30:.3f} |")
 
 
 if __name__ == "__main__":

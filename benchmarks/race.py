@@ -35,6 +35,7 @@ class Runner:
         self.steps: list[dict] = []
         #: The time of its turns so far, and when each step ended on that clock.
         self.clock, self.ends = 0.0, []
+        self._read_bytes = 0
 
     def __enter__(self) -> Self:
         self._process = psutil.Popen(
@@ -54,17 +55,24 @@ class Runner:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
+    def _new_lines(self) -> list[bytes]:
+        """Reading the old ones again would take a growing share of the cores from the trainer."""
+        with suppress(FileNotFoundError), self._metrics.open("rb") as file:
+            file.seek(self._read_bytes)
+            lines = [line for line in file.read().splitlines(keepends=True) if line.endswith(b"\n")]
+            self._read_bytes += sum(map(len, lines))
+            return lines
+        return []
+
     def run(self, steps: int, seconds: float = math.inf) -> None:
         """Until it has made `steps` in all, or for at most `seconds`."""
-        started, read = time.perf_counter(), -1
+        started = time.perf_counter()
         self._signal(signal.SIGCONT)
         while len(self.steps) < steps and time.perf_counter() - started < seconds:
             time.sleep(0.002 if ON_GPU else 0.02)
             ended = self._process.poll() is not None
-            if self._metrics.exists() and (size := self._metrics.stat().st_size) != read:
-                read, lines = size, self._metrics.read_text().split("\n")[:-1]
-                self.steps = [line for line in map(json.loads, lines) if "loss" in line]
-                self.ends += [self.clock + time.perf_counter() - started] * (len(self.steps) - len(self.ends))
+            self.steps += [line for line in map(json.loads, self._new_lines()) if "loss" in line]
+            self.ends += [self.clock + time.perf_counter() - started] * (len(self.steps) - len(self.ends))
             if ended and len(self.steps) < steps:
                 self._output.seek(0)
                 raise RuntimeError(self._output.read()[-2000:])
