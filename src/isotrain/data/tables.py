@@ -36,7 +36,7 @@ def read_file(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             yield from _read_unpacked(path, wanted)
         else:
             yield from reader(path, wanted)
-    except (OSError, UnicodeError, pa.ArrowException) as error:
+    except (OSError, UnicodeError, MemoryError, pa.ArrowException) as error:  # a damaged length can ask for any memory
         raise UserError(f"{path}: can't be read: {brief(error)}") from None
 
 

@@ -42,8 +42,7 @@ def choose_precision(config: Config, device: torch.device) -> Literal["fp32", "b
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     # Without matrix units for it, bf16 is slower than fp32 on a CPU, by 9 times with AVX2.
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return "bf16" if capabilities.get("amx_bf16") else "fp32"
+    return "bf16" if torch.cpu.get_capabilities().get("amx_bf16") else "fp32"
 
 
 def wants_compile(config: Config, device: str, run_flops: float) -> bool:

@@ -34,7 +34,7 @@ def _allowing_onednn() -> Iterator[None]:
 
 @cache
 def onednn_is_faster() -> bool:
-    has: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    has = torch.cpu.get_capabilities()
     if not (has.get("sse4a") and has.get("avx512_bf16")) or has.get("amx_bf16"):  # only AMD has SSE4a
         return False
     fine, identity = 1 + torch.arange(256.0 * 256).view(256, 256) * 2**-23, torch.eye(256)

@@ -85,8 +85,7 @@ class Sharding:
         if on_cpu:
             sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]  # the base classes are private
             sharded.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
-        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # a weight that only some ranks' samples use
-            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+        sharded.set_reduce_scatter_unused_params(True, recurse=False)  # a weight that only some ranks' samples use
         if root and hasattr(unit, "generate"):
             register_fsdp_forward_method(unit, "generate")
         self._units.append(sharded)

@@ -139,9 +139,8 @@ def test_editing_one_sample_leaves_the_others_alone(family, tiny, tmp_path):
     assert torch.equal(before[others], after[others]) and not torch.equal(before, after)
 
 
-@pytest.mark.parametrize("groups_heads", [True, False])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_the_arguments_of_the_cuda_kernel(family, groups_heads, tiny, tmp_path, monkeypatch):
+def test_the_arguments_of_the_cuda_kernel(family, tiny, tmp_path, monkeypatch):
     """The kernel itself needs a GPU. This stand-in follows its documentation."""
     calls = []
 
@@ -157,7 +156,6 @@ def test_the_arguments_of_the_cuda_kernel(family, groups_heads, tiny, tmp_path, 
 
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     monkeypatch.setattr(attention, "_has_varlen_kernel", lambda *_: True)
-    monkeypatch.setattr(attention, "_varlen_groups_heads", lambda: groups_heads)
     assert assert_equals_stock(tiny(family), tmp_path).model.fast
     assert calls
 
@@ -253,10 +251,11 @@ def test_the_routers_loss_is_off_unless_asked_for(tiny, tmp_path):
 
 def test_the_flop_count_is_the_work_that_is_done(tiny, tmp_path):
     engine, work = start(configure(tmp_path, tiny(), "runtime.device=cpu"))
-    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}  # torch omits it
+    aten = torch.ops.aten
+    in_place = {aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}  # torch omits it
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         engine.backward(work, 1.0)
-    products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+    products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if op in (aten.mm, aten.addmm_))
     attention_flops = sum(2 * 12 * 24 * length * (length + 1) / 2 for length in work.sizes)
     assert engine.task.flops(engine.model, work.sizes, work.weight) == pytest.approx(products + attention_flops)
 

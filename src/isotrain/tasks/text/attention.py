@@ -4,12 +4,11 @@ The model asks for a mask and passes it down to each layer. We hand it a `Packin
 know the samples' bounds and their own window, also when they are recomputed.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -122,11 +121,6 @@ def _has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
     return fits and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
-@cache
-def _varlen_groups_heads() -> bool:
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters
-
-
 def _repeat_heads(query: Tensor, x: Tensor) -> Tensor:
     return x if x.shape[1] == query.shape[1] else x.repeat_interleave(query.shape[1] // x.shape[1], dim=1)
 
@@ -135,11 +129,8 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, packing: Packing, 
     """Tensors are [tokens, heads, dim], here and below."""
     longest = max(packing.lengths)
     windowed = packing.window is not None and packing.window < longest
-    options: dict[str, Any] = {"scale": scale, "window_size": ((packing.window or 0) - 1 if windowed else -1, 0)}
-    if _varlen_groups_heads():
-        options["enable_gqa"] = key.shape[1] != query.shape[1]
-    else:
-        key, value = _repeat_heads(query, key), _repeat_heads(query, value)
+    window = ((packing.window or 0) - 1 if windowed else -1, 0)
+    options: dict[str, Any] = {"scale": scale, "window_size": window, "enable_gqa": key.shape[1] != query.shape[1]}
     query, key, value = (x.contiguous() for x in (query, key, value))
     output = varlen_attn(query, key, value, packing.bounds, packing.bounds, longest, longest, **options)
     assert isinstance(output, Tensor)

@@ -56,6 +56,7 @@ def _stored_name(name: str) -> str:
 
 
 def write(weights: Mapping[str, Tensor], settings: Lora, folder: Path) -> None:
-    noted = {"r": settings.rank, "lora_alpha": settings.alpha, "target_modules": settings.targets}
+    noted: dict[str, Any] = {"r": settings.rank, "lora_alpha": settings.alpha, "target_modules": settings.targets}
+    noted |= {"rank_pattern": {}, "alpha_pattern": {}}  # diffusers 0.39 expects them
     layers = {_stored_name(name): tensor for name, tensor in weights.items()}
     WanPipeline.save_lora_weights(folder, layers, transformer_lora_adapter_metadata=noted)  # or alpha would be lost
