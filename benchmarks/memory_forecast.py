@@ -25,7 +25,7 @@ def cases(data: Path, wan: Path) -> dict[str, dict[str, str]]:
     stdit = f"{video} model.name=STDiT3-S/2 train.batch_size=4 data.buckets=[{{size:32,frames:4}}]"
     dit = f"{video} model.name=DiT-B/4 train.batch_size=4 data.buckets=[{{size:32,frames:4}}]"
     small = "task=text model.type=llama model.overrides={hidden_size:256,intermediate_size:688,num_hidden_layers:4"
-    small += ",num_attention_heads:4} data.train={random_tokens:128,rows:100000}"
+    small += ",num_attention_heads:4} data.train={random_tokens:128,rows:100000} train.steps=2"
     return {
         "calibration": {
             "SmolLM2": smol,
@@ -54,14 +54,14 @@ def cases(data: Path, wan: Path) -> dict[str, dict[str, str]]:
             "batch 16, 2 steps": f"{small} train.batch_size=16 data.validation={{random_tokens:128,rows:16}}",
             "batch 160": f"{small} train.batch_size=160 data.validation={{random_tokens:128,rows:16}}",
             "1,600 to validate": f"{small} train.batch_size=16 data.validation={{random_tokens:128,rows:1600}}",
-            "60 steps": f"{small} train={{batch_size:16,steps:60}} data.validation={{random_tokens:128,rows:16}}",
+            "60 steps": f"{small} train.batch_size=16 train.steps=60 data.validation={{random_tokens:128,rows:16}}",
         },
     }
 
 
 def compare(name: str, settings: str) -> bool:
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        print("train: {steps: 2}", file=file, flush=True)
+        print("train: {steps: 12}", file=file, flush=True)  # the heap and the kernel caches take some steps to fill
         arguments = [file.name, *(each.replace(":", ": ") for each in settings.split())]
         facts = json.loads(subprocess.check_output([*ISOTRAIN, "plan", *arguments, "--json"], stderr=subprocess.PIPE))
         peak = measure(lambda folder: [*ISOTRAIN, "train", *arguments, f"output={folder}"]).peak_bytes
