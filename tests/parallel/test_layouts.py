@@ -119,7 +119,7 @@ def each_gradients(configs):
 def test_every_fast_family_can_be_split(tiny, tmp_path):
     """Over 4 ranks: more than some have heads, and than any has key heads. A lone sample is shorter than that."""
     families = sorted(FAMILIES.keys() - PLAIN_FAMILIES)
-    rows = {family: make_rows(3) for family in families} | {"qwen3": [{"prompt": "a", "completion": ""}]}
+    rows = {family: make_rows(3) for family in families} | {"qwen3": [{"prompt": "a", "completion": "b"}]}
     split = [configure(tmp_path / each, tiny(each), layout(3, 4), rows=rows[each]) for each in families]
     for family, actual in zip(families, on_ranks(4, each_gradients, split)[0], strict=True):
         stock = reference.load_stock(tiny(family))
