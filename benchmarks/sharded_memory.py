@@ -27,7 +27,7 @@ def rank_main(overrides: list[str]) -> None:
     import transformers.models.llama.modeling_llama  # noqa: F401 (imports are not state)
 
     from isotrain import load_config
-    from isotrain.commands.data import load_data
+    from isotrain.commands.data import list_data
     from isotrain.engine.engine import Engine
     from isotrain.engine.update import Updater
     from isotrain.parallel.world import join_world
@@ -36,17 +36,17 @@ def rank_main(overrides: list[str]) -> None:
     work = {"model": {"name": MODEL}, "train": {"batch_size": 1, "precision": "fp32"}, "runtime": {"device": "cpu"}}
     config = load_config(work, overrides)
     world, task = join_world(config), builtin_task(config)
-    data = load_data(task, config, world)
+    data = list_data(task, config, world)
     before = reset_peak()
     engine = Engine(task, config, world)
     found = {"loading": resident("VmHWM") - before}
     engine.prove()
     updater, idle = Updater(engine, steps=1), reset_peak()
     engine.model.register_forward_hook(lambda *_: found.update(activations=resident("VmRSS") - idle))
-    engine.backward(engine.plan(data.training, data.order.draws(1)), 1.0)
+    loss = engine.backward(engine.plan(data.training, data.order.draws(1)), 1.0)
     updater.gradient_norm()
     found |= {"state": resident("VmRSS") - before}
-    updater.update(1, 0.0)
+    updater.update(1, loss)
     found |= {"peak": max(resident("VmHWM") - before, found["loading"])}
     worst = dict(zip(found, world.most(*found.values()), strict=True))
     if world.is_main:

@@ -31,12 +31,12 @@ def configure(folder, model, *overrides, rows=None, validation=None):
     return isotrain.load_config(tree, overrides)
 
 
-def start(config, world=None):
+def start(config, world=None, randomise_zeros=False):
     """An engine that is ready for step 1, and that step's work."""
     task = builtin_task(config)
     (examples := task.examples("train")).prepare()
     draws = Order(len(examples), config.train.batch_size, config.seed, config.data.shuffle).draws(1)
-    engine = Engine(task, config, world or World())
+    engine = Engine(task, config, world or World(), randomise_zeros)
     engine.prove()
     engine.prepare_training(examples, draws, steps=1)
     return engine, engine.plan(examples, draws)
@@ -49,7 +49,7 @@ def own_gradients(engine):
 def first_step(config):
     """The engine, and the loss and gradients of step 1."""
     engine, work = start(config)
-    return engine, engine.backward(work, 1.0), own_gradients(engine)
+    return engine, engine.backward(work, 1.0).item(), own_gradients(engine)
 
 
 def lines(run, having="loss", file="metrics.jsonl"):

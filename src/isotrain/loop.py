@@ -51,7 +51,7 @@ class Loop:
         started = time.perf_counter()
         work = self.engine.plan(self.training, self.order.draws(step))
         loss = self.engine.backward(work, self.updater.counters.loss_scale)
-        metrics = {"loss": loss, **self.updater.update(step, loss), "samples": len(work.sizes)}
+        metrics = {**self.updater.update(step, loss), "samples": len(work.sizes)}
         [peak] = self.engine.world.most(peak_bytes(self.engine.device))
         flops = self.engine.task.flops(self.engine.model, work.sizes, work.weight)
         metrics |= {"tokens": sum(work.sizes), "seconds": time.perf_counter() - started}

@@ -39,6 +39,8 @@ class Task(ABC):
     max_samples: int | None = None
     #: How many times the usual tokens a micro-batch takes, where `auto` chooses and memory allows.
     micro_batch_factor = 1
+    #: Whether attention meets only a few shapes. cuDNN's kernels are then used, which build a plan for each shape.
+    few_attention_shapes = False
     #: The metric, lower being better, that chooses the best model.
     best_by = "val_loss"
     #: How many training examples cost as much as one of validation. It spaces the evaluations, unless the config does.

@@ -33,7 +33,7 @@ def test_compiled_blocks_give_the_same_gradients_at_every_length(family, tiny, t
     engine, work = start(configure(tmp_path, folder, *overrides))
     statistics = torch._dynamo.utils.counters["stats"]
     before = statistics["unique_graphs"]
-    assert engine.backward(work, 1.0) == pytest.approx(loss, abs=1e-5)
+    assert engine.backward(work, 1.0).item() == pytest.approx(loss, abs=1e-5)
     reference.assert_same_gradients(own_gradients(engine), expected)
     compiled = statistics["unique_graphs"]
     engine.backward(start(configure(tmp_path, folder, "runtime.micro_batch_tokens=100"))[1], 1.0)

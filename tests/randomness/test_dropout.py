@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from isotrain.randomness.dropout import KeyedDropout, drop, sample_rows, token_rows
+from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.keys import derive
+from isotrain.randomness.masks import drop, sample_rows, token_rows
 
 ONES = torch.ones(4, 300, 500)
 

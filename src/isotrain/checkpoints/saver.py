@@ -36,11 +36,20 @@ from isotrain.run.folder import RunFolder, sync, to_json
 from isotrain.terminal import log, working
 
 
-class _ExactViews(dcp.DefaultSavePlanner):
-    """The writer would copy each shard that has padding behind it, and keep all those copies until the end."""
+class _WithoutCopies(dcp.DefaultSavePlanner):
+    """The writer keeps every tensor that it has written until its file ends. So it gets none that holds memory."""
+
+    _staged: Tensor | None = None
 
     def transform_object(self, write_item: Any, object: Any) -> Any:
-        return from_dlpack(object.detach()) if object.is_cpu and object.numel() else object
+        if self._staged is not None:  # written by now: the writer takes one tensor at a time
+            self._staged.untyped_storage().resize_(0)
+            self._staged = None
+        if not object.is_cpu:
+            self._staged = object.detach().cpu()
+            return self._staged
+        # As a view of exactly its own bytes, or the writer would copy each shard that has padding behind it.
+        return from_dlpack(object.detach()) if object.numel() else object
 
 
 class Saver:
@@ -142,7 +151,7 @@ class Saver:
             dcp.save(
                 tensors,
                 storage_writer=writer,
-                planner=_ExactViews(),
+                planner=_WithoutCopies(),
                 process_group=world.patient,
                 no_dist=world.size == 1,
             )

@@ -34,6 +34,7 @@ class State:
 
     def tensors(self) -> dict[str, Tensor]:
         model, updater = self.engine.model, self.updater
+        updater.wait_for_state()
         fresh, persistent = not self.engine.config.model.pretrained, model.state_dict().keys()
         weights: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad or fresh or name in self.inherited

@@ -42,6 +42,8 @@ def settle_memory(task: Task, config: Config, data: RunData, world: World, earli
     """Write what `auto` chooses into the config, or refuse the run. Rank 0 decides for all."""
     device = own_device(config)
     config.train.precision = world.on_main(lambda: hardware.choose_precision(config, device))
+    if device.type == "cuda":
+        hardware.configure_cudnn(attention=False)  # for the frozen encoders, which run next
     machines = world.gather(_this_machine(device, world.size, world.local_size, world.local_size))
 
     @working("Forecasting memory")
@@ -109,6 +111,8 @@ class Forecast:
         yield row("the peak of each process", facts["peak_bytes"]) + ("" if facts["traced"] else " (a rough guess)")
         if facts["limit_bytes"] is not None:
             yield row("its limit", facts["limit_bytes"])
+        if facts["host_bytes"]:
+            yield row("on the host, for each", facts["host_bytes"])
         yield "\nOn disk, for all processes:"
         yield from (row(name, size) for name, size in facts["disk"].items())
         yield f"\nAlternatives:\n  {'peak, GiB':>9}  {'step time':>9}"
@@ -168,6 +172,7 @@ def _facts(planner: Planner, plan: Plan) -> dict[str, Any]:
         "trainable_parameters": sum(p.numel() for p in sketch.parameters if p.requires_grad),
         "model_state_bytes": sum(unit.weights + unit.gradients + unit.optimizer for unit in sketch.units),
         "offloaded_bytes": option.offloaded_bytes,
+        "host_bytes": planner.forecaster.host_bytes(option.choice),
         "disk": {
             "offload": machine.processes * option.offloaded_bytes * (option.choice.offload == "disk"),
             "cache": sum(each.cache_bytes for each in planner.needs),

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from isotrain.engine.compiling import Compiler
 from isotrain.engine.offload import Offload
 from isotrain.randomness.dropout import KeyedDropout
-
-# On a CPU, GELU's tanh is three times as fast by way of `exp`.
-_COMPILER_OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}
+from isotrain.randomness.masks import Salts, block_salts
 
 
 class BlockCall:
@@ -23,32 +22,36 @@ class BlockCall:
         self.name, self.recompute = name, False
         self._offload, self._unit = offload, offload.unit_of(name)
         self._eager: Callable[..., Any] = block.forward
-        self._training = self._eager
+        self._compiled = self._eager
+        self._compiler: Compiler | None = None
+        self._salts: Salts | None = None
         block.forward = self
 
-    def compile(self) -> None:
-        # Between graphs, dynamo would compile the mode's dispatcher as a frame of its own, with guards that can't tell
-        # `x.shape` from `x.dtype`. This stops that, and it is still traced as part of a block.
-        torch._dynamo.eval_frame.skip_code(KeyedDropout.__torch_function__.__code__)
-        # Blocks share their code, so one compilation serves them all, at every length.
-        self._training = torch.compile(self._eager, dynamic=True, options=_COMPILER_OPTIONS)
+    def compile(self, compiler: Compiler, device: torch.device) -> None:
+        self._compiler, self._compiled = compiler, compiler.compile(self._eager)
+        # On a CPU the masks stay uncompiled: their hash overflows on purpose, which C++ leaves undefined.
+        self._salts = block_salts(self.name, device) if device.type == "cuda" else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         training = torch.is_grad_enabled()
-        # Compiled, a recomputation may meet another graph than its forward pass did, which saves other values.
-        forward = self._training if training and not self.recompute else self._eager
         dropout = KeyedDropout.current()
         rows = (dropout.rows, dropout.axis) if dropout else None
 
-        def run(*args: Any) -> Any:
+        def run(forward: Callable[..., Any], *args: Any) -> Any:
             with ExitStack() as stack:
                 if dropout and rows:
-                    stack.enter_context(dropout.within(self.name))
+                    stack.enter_context(dropout.within(self.name, self._salts))
                     stack.enter_context(dropout.keyed_by(*rows))
                 return forward(*args, **kwargs)
 
         self._offload.visit(self._unit, backward=False)
-        output = checkpoint(run, *args, use_reentrant=False) if self.recompute and training else run(*args)
+        if training and self.recompute:
+            # Compiled, a recomputation may meet another graph than its forward pass did, which saves other values.
+            output = checkpoint(run, self._eager, *args, use_reentrant=False)
+        elif training and self._compiler is not None:
+            output = self._compiler.attempt(lambda: run(self._compiled, *args), lambda: run(self._eager, *args))
+        else:
+            output = run(self._eager, *args)
         if training and self._offload.watches_passes:
             for tensor in [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad][:1]:
                 tensor.register_hook(lambda _: self._offload.visit(self._unit, backward=True))

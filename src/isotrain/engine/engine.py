@@ -19,6 +19,7 @@ from isotrain.data.feed import Cutter, Loader, Work
 from isotrain.data.order import StepDraws, validation_draws
 from isotrain.engine import hardware, weights
 from isotrain.engine.blocks import BlockCall
+from isotrain.engine.compiling import Compiler
 from isotrain.engine.offload import Offload
 from isotrain.engine.patterns import matching
 from isotrain.engine.products import products_by_onednn, wants_onednn
@@ -28,8 +29,9 @@ from isotrain.memory.usage import explaining_memory, limit_gpu
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import Sharding, whole
 from isotrain.parallel.world import World
-from isotrain.randomness.dropout import KeyedDropout, sample_rows
+from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.keys import derive, generator_states, seeded
+from isotrain.randomness.masks import sample_rows
 from isotrain.task import Sums, Task
 from isotrain.terminal import counted, log, working
 
@@ -46,6 +48,9 @@ class Engine:
         self.task, self.config, self.world = task, config, world
         self.device = hardware.settle(config, world)
         task.world, task.device = world, self.device
+        if self.device.type == "cuda":
+            hardware.configure_cudnn(attention=task.few_attention_shapes)
+            hardware.warn_if_emulated(config.train.precision, self.device)
         self.dtype = hardware.DTYPES[config.train.precision]
         self.mesh = Mesh(world, config.parallel, self.device)
         self.sharding = Sharding(self.mesh, config.parallel.zero, self.dtype)
@@ -75,12 +80,13 @@ class Engine:
             weights.make_fresh(unit, self.task.initialize, seed)
             if randomise_zeros:
                 weights.randomise_zeros(unit, seed)
-            checksums |= weights.frozen_checksums(unit, *part)
+            checksums |= weights.frozen_checksums(unit, *part, self.device)
             *_, (name, module) = unit.items()
             number, shards = offload.unit_of(name), 0 if self.mesh.devices is None else self.mesh.shards
             with offload.storing(number, weights.unit_parameters(unit), shards) as allocate:
                 weights.place(unit, self.device, self.dtype, part, allocate, files.forget)
                 self.sharding.apply(module, module is self.model, offload.moves(number, "weights"), offload.pinned)
+            offload.overlap_transfers(number, module, weights.unit_parameters(unit), shards)
             offload.guard.check()
         trim_heap()
         # Also a patient wait for the slowest loader, before the first collective that could time out.
@@ -106,10 +112,11 @@ class Engine:
             self._products, self._loader.ahead = products_by_onednn, False
         compiles = hardware.choose_compile(self.config, self.device, steps * flops / self.world.size)
         self.config.runtime.compile = all(self.world.gather(compiles))
+        compiler = Compiler(self.device) if self.config.runtime.compile else None
         for number, call in enumerate(self._calls):
             call.recompute = number < recomputed
-            if self.config.runtime.compile:
-                call.compile()
+            if compiler is not None:
+                call.compile(compiler, self.device)
 
     def plan(self, examples: Examples, draws: Sequence[Draw]) -> Work:
         """This rank's micro-batches of these draws."""
@@ -120,8 +127,11 @@ class Engine:
             return replace(work, following=cutter.plan(examples, draws.following).micro_batches[0].draws)
         return work
 
-    def backward(self, work: Work, loss_scale: float) -> float:
-        """Leave the gradient of the step's mean loss, times `loss_scale`, on the parameters. Returns that loss."""
+    def backward(self, work: Work, loss_scale: float) -> Tensor:
+        """Leave the gradient of the step's mean loss, times `loss_scale`, on the parameters.
+
+        Returns that loss as a tensor, so that the host need not wait for the device yet.
+        """
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         weight = work.weight or 1.0
         with explaining_memory(self.config), self._products():
@@ -129,12 +139,12 @@ class Engine:
                 self.sharding.before_micro_batch(last=number == len(work.micro_batches))
                 with record_function("forward"):
                     loss = self._forward(batch, micro.draws, self.dtype, work.key)["loss"]
-                with record_function("backward"):
+                with record_function("backward"), self.offload.collecting_gradients():
                     (loss * (0.0 if micro.filler else loss_scale / weight)).backward()
                 self.offload.after_pass()
                 if not micro.filler:
                     total += loss.detach()
-        return self.world.sum(total).item() / weight  # over all ranks: each has its own samples, or its own stretch
+        return self.world.sum(total) / weight  # over all ranks: each has its own samples, or its own stretch
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
         """The task's metrics from exact sums over every example."""
@@ -198,13 +208,14 @@ class Engine:
                 self.facts["unkeyed"] = True
                 log.warning(
                     "The model draws random numbers other than by dropout or LayerDrop. "
-                    "This run repeats exactly on the same layout, but another layout would draw differently."
+                    "This run draws the same ones again on the same layout, but another layout would draw differently."
                 )
         return sums
 
     def _rehearse(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype) -> Sums:
         with self.sharding.forward_only(), torch.no_grad():
             sums = self._forward(batch, draws, dtype, step_key=0)
+        self.offload.after_pass()
         # Rank 0's result for all, so that ranks that round differently still come to the same decision.
         return self.world.on_main(lambda: {name: value.cpu() for name, value in sums.items()})
 

@@ -9,12 +9,13 @@ from isotrain.errors import brief
 from isotrain.parallel.world import World, own_device
 from isotrain.terminal import log
 
+Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# Enough for efficient matrix products; more only costs memory.
-_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
-# Compiling takes over a minute, for as little as 1% on a CPU. Below this work for a thread or a GPU, that is a loss.
-_FLOPS_WORTH_COMPILING = {"cpu": 1e15, "cuda": 2e17}
+# Enough for efficient matmuls, and on a GPU to keep it busy while the host launches kernels. More only costs memory.
+_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+# Compiling takes about a minute, for as little as 1% on a CPU. Below this work for a thread or a GPU, that is a loss.
+_FLOPS_WORTH_COMPILING = {"cpu": 1e15, "cuda": 3e16}
 
 
 def settle(config: Config, world: World) -> torch.device:
@@ -22,12 +23,16 @@ def settle(config: Config, world: World) -> torch.device:
     device = own_device(config)
     config.runtime.device = "cuda" if device.type == "cuda" else "cpu"
     config.train.precision = world.on_main(lambda: choose_precision(config, device))
-    if device.type == "cuda":
-        # cuDNN would round fp32 convolutions. Products never get TF32: it would round rotary positions too.
-        torch.backends.cudnn.allow_tf32 = config.train.precision != "fp32"
     if config.runtime.micro_batch_tokens == "auto":
         config.runtime.micro_batch_tokens = usual_micro_batch_tokens(device.type, world.size)
     return device
+
+
+def configure_cudnn(attention: bool) -> None:
+    """For the whole process. Its attention is the fastest, but takes up to a second to plan for each new shape."""
+    # TF32 would round fp32 convolutions, such as a frozen encoder's. Matmuls never get it: it rounds rotary positions.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.enable_cudnn_sdp(attention)
 
 
 def usual_micro_batch_tokens(device: str, processes: int) -> int:
@@ -35,14 +40,30 @@ def usual_micro_batch_tokens(device: str, processes: int) -> int:
     return _MICRO_BATCH_TOKENS[device] * (5 if processes > 1 else 4) // 4
 
 
-def choose_precision(config: Config, device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
-    if config.train.precision != "auto":
-        return config.train.precision
+def choose_precision(config: Config, device: torch.device) -> Precision:
+    return fastest_precision(device) if config.train.precision == "auto" else config.train.precision
+
+
+def fastest_precision(device: torch.device) -> Precision:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     # Without matrix units for it, bf16 is slower than fp32 on a CPU, by 9 times with AVX2.
     return "bf16" if torch.cpu.get_capabilities().get("amx_bf16") else "fp32"
+
+
+def is_native(precision: str, device: torch.device) -> bool:
+    """Whether the device computes in this type without emulating it."""
+    fastest = fastest_precision(device)
+    return precision in ("fp32", fastest) or (device.type == "cuda" and fastest == "bf16")
+
+
+def warn_if_emulated(precision: str, device: torch.device) -> None:
+    if device.type == "cuda" and not is_native(precision, device):
+        log.warning(
+            f"train.precision: the {torch.cuda.get_device_name(device)} has no {precision} units, so this is slow. "
+            f"For a new run, train.precision={fastest_precision(device)} is the fastest here."
+        )
 
 
 def wants_compile(config: Config, device: str, run_flops: float) -> bool:
@@ -54,9 +75,14 @@ def wants_compile(config: Config, device: str, run_flops: float) -> bool:
 def choose_compile(config: Config, device: torch.device, run_flops: float) -> bool:
     if not wants_compile(config, device.type, run_flops):
         return False
+    if (problem := compiler_problem(device)) is not None:
+        log.warning(f"Training without compilation: torch.compile doesn't work here ({problem})")
+    return problem is None
+
+
+def compiler_problem(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x * 2 + 1)(torch.ones(8, device=device))
     except Exception as error:  # a missing C++ compiler, header or Triton each fail in their own way
-        log.warning(f"Training without compilation: torch.compile doesn't work here ({brief(error)})")
-        return False
-    return True
+        return brief(error)
+    return None

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.profiler import record_function
 
 from isotrain.config import Memory
 from isotrain.data.cache import cache_folder
+from isotrain.engine.transfers import GradientCollector, WeightPrefetcher
 from isotrain.memory.allocator import HeapGuard
-from isotrain.memory.spill import Region, Spill, arena_in_memory, release_all
+from isotrain.memory.spill import Region, Spill, arena_in_memory, pinned_arena, release_all
 from isotrain.parallel.sharding import local
 
 Part = Literal["weights", "gradients", "optimizer"]
@@ -40,6 +42,9 @@ class Offload:
         self.pinned = self.tier == "cpu" and device.type == "cuda"
         self._spill = Spill(offload_folder(settings), "memory.folder") if self.parts and self.tier == "disk" else None
         self._regions: dict[tuple[int, Part], Region] = {}
+        overlaps = self.pinned and self.through_fsdp
+        self._collector = GradientCollector() if overlaps else None
+        self._prefetcher = WeightPrefetcher() if overlaps else None
 
     @property
     def watches_passes(self) -> bool:
@@ -55,8 +60,8 @@ class Offload:
         return unit + (0 if part == "optimizer" else self.root + 1) < self.parts
 
     def _allocator(self, unit: int, part: Part, sizes: Iterable[int]) -> Callable[[Sequence[int], torch.dtype], Tensor]:
-        if self.pinned:
-            return lambda shape, dtype: torch.zeros(shape, dtype=dtype, pin_memory=True)
+        if self.pinned and part != "gradients":  # only the host touches the sums of gradients
+            return pinned_arena(sizes).take
         if self._spill is None or not self.moves(unit, part):
             return arena_in_memory(sizes).take
         self._regions[unit, part] = self._spill.region(sizes)
@@ -77,18 +82,33 @@ class Offload:
     @contextmanager
     def storing(self, unit: int, parameters: Iterable[Tensor], shards: int) -> Iterator[Callable[..., Tensor] | None]:
         """While a unit's weights are placed and sharded. Yields what makes their tensors, unless FSDP will."""
-        if self._spill is None or not self.moves(unit, "weights"):
+        if (self._spill is None and not self.pinned) or not self.moves(unit, "weights"):
             yield None
             return
         rows = [(len(torch.atleast_1d(p)), p.numel()) for p in parameters if p.numel()]
         allocate = self._allocator(unit, "weights", (4 * math.ceil(n / (shards or 1)) * size // n for n, size in rows))
         with _ShardsFrom(allocate):
             yield None if shards else allocate
-        self._regions[unit, "weights"].release()
+        self._each([unit], ["weights"], Region.release)
+
+    def overlap_transfers(self, unit: int, module: nn.Module, parameters: Iterable[nn.Parameter], shards: int) -> None:
+        """Once the unit has been sharded."""
+        if self._collector is None or self._prefetcher is None or not self.moves(unit, "weights"):
+            return
+        assert isinstance(module, FSDPModule)
+        self._collector.add(module, parameters)
+        if shards == 1 and unit != self.root:
+            self._prefetcher.add(unit, module)
+
+    def collecting_gradients(self) -> AbstractContextManager[None]:
+        """Around one backward pass."""
+        return nullcontext() if self._collector is None else self._collector.collecting()
 
     def visit(self, unit: int, backward: bool) -> None:
         """A pass has reached this unit: what it has left goes back, and what it will reach next is read."""
         self.guard.check()
+        if self._prefetcher is not None:
+            self._prefetcher.visit(unit, backward)
         if not self._regions or not self.moves(0, "weights"):
             return
         self._each(set(range(self.root + 1)) - {unit}, ("weights", "gradients"), Region.release)
@@ -96,6 +116,8 @@ class Offload:
 
     def after_pass(self) -> None:
         self.guard.check()
+        if self._prefetcher is not None:
+            self._prefetcher.end_pass()
         if self._regions:
             with record_function("offload"):
                 release_all()

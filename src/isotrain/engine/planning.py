@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
+import torch
+
 from isotrain.config import Config, bytes_of
 from isotrain.data.examples import Examples
 from isotrain.data.order import Order
@@ -23,8 +25,10 @@ from isotrain.terminal import log
 
 # What a process comes to hold once it trains: kernels' code and scratch, FSDP and its links, and the compiler.
 _WORKING_BYTES, _DISTRIBUTED_BYTES, _COMPILER_BYTES = 90 * MIB, 30 * MIB, 400 * MIB
-# A GPU's context and NCCL's buffers; and the output layer's chunks, which are larger there than in the trace.
-_GPU_BYTES = 2048 * MIB
+# A GPU's context with its libraries' kernels and workspaces, and NCCL's buffers.
+_GPU_BYTES, _NCCL_BYTES = 1024 * MIB, 1024 * MIB
+# Without a GPU at hand the passes are traced as on a CPU, where the output layer's chunks are smaller.
+_UNTRACED_GPU_BYTES = 1024 * MIB
 # Of a limit, this share is left for the forecast's error.
 _MARGIN = 0.03
 _FEWEST_TOKENS, _MOST_PROCESSES = 64, 2**14
@@ -92,30 +96,35 @@ class Planner:
         """Unless `thorough`, a job that is tiny beside its limit isn't traced: that takes longer than its steps."""
         self.job, self.machine, config = job, machine, job.config
         self.shards = shard_count(config.parallel, machine.processes, machine.per_host) if machine.processes > 1 else 1
-        self.sketch = sketch = Sketch(job.task, config, machine.processes, self.shards, job.order, job.steps)
+        traced_on = torch.device("cuda" if machine.device == "cuda" and torch.cuda.is_available() else "cpu")
+        self.sketch = sketch = Sketch(job.task, config, machine.processes, self.shards, job.order, job.steps, traced_on)
         self._check_counts()
         self.limit = min(bytes_of(config.memory.cap) or math.inf, machine.free_bytes)
-        self.traces = thorough or not self._is_trifling()
-        self.demand = cache(lambda tokens: sketch.demand(tokens, job.training, job.validation, self.traces))
         draws = job.order.planned(1)
         sizes = [job.training.size(draw) for draw in draws]
         flops = sketch.task.flops(sketch.model, sizes, sum(map(job.training.weight, draws)))
         self._run_flops = job.steps * flops / machine.processes
+        if machine.device == "cuda" and hardware.wants_compile(config, "cuda", self._run_flops):
+            sketch.compiled = traced_on.type == "cpu" or hardware.compiler_problem(traced_on) is None
+        self.traces = thorough or not self._is_trifling()
+        self.demand = cache(lambda tokens: sketch.demand(tokens, job.training, job.validation, self.traces))
         self.demand(next(self._micro_batch_sizes()))  # so that what tracing imports is part of the base
         trim_heap()
         on_host = resident_bytes() + _WORKING_BYTES + _DISTRIBUTED_BYTES * (machine.processes > 1)
         on_host += KERNEL_BYTES * wants_onednn(machine.device, config.train.precision, flops / max(1, sum(sizes)))
+        on_gpu = _GPU_BYTES + _NCCL_BYTES * (machine.processes > 1) + _UNTRACED_GPU_BYTES * (traced_on.type == "cpu")
         self.needs = needs = [each.needs() for each in (job.training, job.validation) if each is not None]
         self.forecaster = Forecaster(
             machine.device,
             sketch.units,
             None if machine.processes == 1 else config.parallel.zero * (self.shards > 1),
-            on_host if machine.device == "cpu" else _GPU_BYTES,
+            on_host if machine.device == "cpu" else on_gpu,
             max(max(each.preparing_bytes, each.movable_bytes * (machine.device == "cpu")) for each in needs),
             max(each.sampling_bytes for each in needs),
             max(each.kept_bytes for each in needs),
             sketch.task.built_bytes,
             flops / max(1, sum(sizes)),
+            sketch.compiled,
         )
 
     def _is_trifling(self) -> bool:
@@ -177,8 +186,8 @@ class Planner:
         return Option(choice, breakdown, seconds, forecaster.offloaded_bytes(choice))
 
     def _fits(self, option: Option, extra: int = 0) -> bool:
-        pinned = option.offloaded_bytes * (option.choice.offload == "cpu" and not self._idle_tier)
-        return option.smallest_cap + extra <= self.limit and pinned <= 0.8 * self.machine.free_host_bytes
+        fits_host = self.forecaster.host_bytes(option.choice) <= 0.8 * self.machine.free_host_bytes
+        return option.smallest_cap + extra <= self.limit and fits_host
 
     def _fastest(self, extra: int) -> Option | None:
         if self._fits(first := self.option(self.fastest_choice()), extra):

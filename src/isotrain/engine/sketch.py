@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from isotrain.config import Config
 from isotrain.data.cache import cache_folder, content_key
@@ -26,8 +26,9 @@ from isotrain.memory.forecast import Demand, Unit
 from isotrain.memory.remembered import library_versions, remembered
 from isotrain.memory.trace import Footprint, Tracer, guess
 from isotrain.parallel.sequence import SequenceGroup
-from isotrain.randomness.dropout import KeyedDropout, sample_rows
+from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.keys import seeded
+from isotrain.randomness.masks import sample_rows
 from isotrain.task import Task
 from isotrain.terminal import log
 
@@ -49,7 +50,13 @@ class _ImaginedGroup(SequenceGroup):
 
 
 class Sketch:
-    def __init__(self, task: Task, config: Config, processes: int, shards: int, order: Order, steps: int) -> None:
+    def __init__(
+        self, task: Task, config: Config, processes: int, shards: int, order: Order, steps: int, device: torch.device
+    ) -> None:
+        """Passes are traced as they would run on `device`: a GPU has other kernels, and other rules for autocast."""
+        self._device = device
+        #: Whether the blocks count as compiled. Set it before the first trace.
+        self.compiled = False
         self.task, self._config, self._order, self._steps = copy.copy(task), config, order, steps
         self._dtype, self._shards = DTYPES[config.train.precision], shards
         self._splits = config.parallel.sequence if processes > 1 else 1
@@ -67,7 +74,8 @@ class Sketch:
         self.units = self.units_over(shards)
         architectures = {id(each.config): each.config for each in self.model.modules() if hasattr(each, "config")}
         described = [config.model, self.model, *architectures.values(), self.units, self._dtype, self._splits]
-        self._identity = content_key(library_versions(), list(map(repr, described)))
+        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+        self._identity = content_key(library_versions(), device_name, list(map(repr, described)))
         if self._splits > 1:
             self.task.split_sequences(self.model, _ImaginedGroup(self._splits))
 
@@ -97,7 +105,11 @@ class Sketch:
     @cached_property
     def _tracer(self) -> Tracer:
         prefixes = tuple(f"{name}." for name in self.blocks)
-        return Tracer(self.model, self.blocks, lambda name, p: self._computed_in(p, not name.startswith(prefixes)))
+
+        def dtype_of(name: str, parameter: Tensor) -> torch.dtype:
+            return self._computed_in(parameter, root=not name.startswith(prefixes))
+
+        return Tracer(self.model, self.blocks, dtype_of, self._device, self.compiled)
 
     def demand(self, tokens: int, training: Examples, validation: Examples | None, traced: bool = True) -> Demand:
         while traced:
@@ -147,19 +159,22 @@ class Sketch:
             run = partial(self._run, batch, draws, learning)
             if type(self.task).__module__.startswith("isotrain."):  # a user's own code may have changed since
                 inputs = [list(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
-                key = content_key(self._identity, repr(shape[1:]), inputs)
+                key = content_key(self._identity, self.compiled, repr(shape[1:]), inputs)
                 run = partial(remembered, cache_folder() / "footprints" / f"{key}.json", run)
             self._traces[shape] = run()
         return self._traces[shape]
 
     def _run(self, batch: Any, draws: Sequence[Draw], learning: bool) -> Footprint:
         tracer = self._tracer
-        dropout = KeyedDropout(sample_rows([draw.key for draw in draws]), axis=0, one_sample=len(draws) == 1)
+        rows = sample_rows([draw.key for draw in draws])
+        batch, rows = tree_map_only(Tensor, lambda x: x.to(self._device), (batch, rows))
+        dropout = KeyedDropout(rows, axis=0, one_sample=len(draws) == 1)
         set_training(self.model, True)  # also for validation, which may otherwise decode
 
         def forward() -> Tensor:
-            half = torch.autocast("cpu", self._dtype, cache_enabled=False) if self._dtype != torch.float32 else None
-            with half or nullcontext(), dropout.within(""), torch.set_grad_enabled(learning):
+            mixed = self._dtype != torch.float32
+            autocast = torch.autocast(self._device.type, self._dtype, cache_enabled=False) if mixed else nullcontext()
+            with autocast, dropout.within(""), torch.set_grad_enabled(learning):
                 return self.model(batch)["loss"]
 
         with seeded(0), _quiet():

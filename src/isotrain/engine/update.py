@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -101,11 +102,22 @@ class Updater:
         for unit, following in pairwise([*self._groups, None]):
             if following is not None:
                 self._offload.read_ahead(following, parts)
-            for rates, names in self._groups[unit].items():
-                for rows in _gathered([self._flat(name) for name in names], _STRETCH if unit is not None else None):
-                    yield _Stretch(*rates, *map(list, zip(*rows, strict=True)), *[[]] * (self._decay is None))
-                    if unit is not None:
-                        self._offload.release(unit)
+            for stretch in self._stretches_by_unit[unit]:
+                yield stretch
+                if unit is not None:
+                    self._offload.release(unit)
+
+    @cached_property
+    def _stretches_by_unit(self) -> dict[int | None, list[_Stretch]]:
+        """Made once: thousands of views take the host as long as a small model's step takes a GPU."""
+        found: dict[int | None, list[_Stretch]] = {unit: [] for unit in self._groups}
+        for unit, groups in self._groups.items():
+            for (peak_rate, decay), names in groups.items():
+                for rows in _gathered([self._flat(name) for name in names], None if unit is None else _STRETCH):
+                    weights, gradients, exp_avg, exp_avg_sq, *optional = map(list, zip(*rows, strict=True))
+                    average = optional[0] if optional else []
+                    found[unit].append(_Stretch(peak_rate, decay, weights, gradients, exp_avg, exp_avg_sq, average))
+        return found
 
     def _flat(self, name: str) -> list[Tensor]:
         parameter = self.trained[name]
@@ -120,28 +132,39 @@ class Updater:
 
     def gradient_norm(self) -> float:
         """Of the whole model, without the loss scale. The same on every rank, so they all skip the same steps."""
+        return self._norm(self._summed_squares().item())
+
+    def _summed_squares(self) -> Tensor:
+        """Over all ranks, which counts each shard once for every replica."""
         squares = torch.zeros((), dtype=torch.float64, device=self._device)
         for stretch in self._stretches("gradients"):
             squares += squared_norm(stretch.gradients)
-        # Summed over all ranks, which counts each shard once for every replica.
-        return math.sqrt(self._mesh.world.sum(squares).item() / self._mesh.replicas) / self.counters.loss_scale
+        return self._mesh.world.sum(squares)
+
+    def _norm(self, summed_squares: float) -> float:
+        return math.sqrt(summed_squares / self._mesh.replicas) / self.counters.loss_scale
 
     @record_function("optimizer")
-    def update(self, step: int, loss: float) -> dict[str, Any]:
+    def update(self, step: int, mean_loss: Tensor) -> dict[str, Any]:
         """Apply and clear the gradients, unless they or the loss are not finite. Returns the step's metrics."""
         scale, factor = self.counters.loss_scale, rate_factor(self.settings, step, self.steps)
-        norm = self.gradient_norm()
+        # The step's one wait for the device. While a GPU then updates, the host logs and starts on the next step.
+        loss, squares = torch.stack([mean_loss, self._summed_squares()]).tolist()
+        norm = self._norm(squares)
         finite = math.isfinite(loss) and math.isfinite(norm)
         divisor = scale * (max(1.0, (norm + 1e-6) / self.settings.clip) if self.settings.clip else 1.0)
         for stretch in self._stretches("weights", "gradients", "optimizer"):
             if finite:
                 self._step(stretch, factor, divisor)
             torch._foreach_zero_(stretch.gradients)
-        if self._offload.pinned:  # the host may read the moments next
-            torch.cuda.synchronize(self._device)
         self._count(finite, overflow=math.isfinite(loss) and scale > 1)
-        metrics: dict[str, Any] = {"grad_norm": norm, "lr": self.settings.lr * factor}
+        metrics: dict[str, Any] = {"loss": loss, "grad_norm": norm, "lr": self.settings.lr * factor}
         return metrics | ({"loss_scale": scale} if self._scales_loss else {}) | ({} if finite else {"skipped": True})
+
+    def wait_for_state(self) -> None:
+        """Before the host reads offloaded state, which may still be on its way back from the GPU."""
+        if self._offload.pinned:
+            torch.cuda.synchronize(self._device)
 
     def _step(self, stretch: _Stretch, rate_factor: float, divisor: float) -> None:
         """Where the weights are. State that is elsewhere goes there and back."""

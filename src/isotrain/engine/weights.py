@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from isotrain.errors import UserError
@@ -12,7 +14,7 @@ from isotrain.randomness.keys import derive, random_words, seeded
 
 Unit = Mapping[str, nn.Module]
 
-_CHECKSUM_PIECE = 2**18
+_CHECKSUM_PIECE, _GPU_CHECKSUM_PIECE = 2**18, 2**22
 
 
 def units(model: nn.Module, blocks: Mapping[str, nn.Module]) -> Iterator[Unit]:
@@ -68,19 +70,31 @@ def own_rows(tensor: Tensor, shard: int, shards: int) -> slice:
     return slice(min(shard * rows, len(tensor)), min((shard + 1) * rows, len(tensor)))
 
 
-def frozen_checksums(unit: Unit, shard: int, shards: int) -> dict[str, int]:
+def frozen_checksums(unit: Unit, shard: int, shards: int, device: torch.device) -> dict[str, int]:
     """For each frozen parameter, this shard's term of a sum modulo 2**64 that doesn't depend on the sharding."""
-    sums = {}
-    for parameter, name in unit_parameters(unit).items():
-        if parameter.requires_grad or not parameter.numel():
-            continue
-        matrix = parameter.data.reshape(len(torch.atleast_1d(parameter)), -1)
+    frozen = {name: p for p, name in unit_parameters(unit).items() if not p.requires_grad and p.numel()}
+
+    def checksum(name: str) -> int:
+        matrix = frozen[name].data.reshape(len(torch.atleast_1d(frozen[name])), -1)
         rows = own_rows(matrix, shard, shards)
         by_row, by_column = (random_words(derive(name, axis), size) | 1 for axis, size in enumerate(matrix.shape))
+        if device.type == "cuda":
+            return int(_row_sums_on_gpu(matrix[rows], by_column, device) @ by_row[rows])
         pieces = matrix[rows].split(max(1, _CHECKSUM_PIECE // matrix.shape[1]))
         row_sums = [piece.float().numpy().view(np.uint32).astype(np.uint64) @ by_column for piece in pieces]
-        sums[name] = int(np.concatenate(row_sums) @ by_row[rows])
-    return sums
+        return int(np.concatenate(row_sums) @ by_row[rows])
+
+    return {name: checksum(name) for name in frozen}
+
+
+def _row_sums_on_gpu(matrix: Tensor, by_column: NDArray[Any], device: torch.device) -> NDArray[np.uint64]:
+    """The same sums, since signed integers wrap around alike. One core would take half a minute for an 8B model."""
+    factors = torch.from_numpy(by_column.view(np.int64)).to(device)
+    sums = []
+    for piece in matrix.split(max(1, _GPU_CHECKSUM_PIECE // matrix.shape[1])):
+        bits = piece.to(device).float().view(torch.int32).long() & 0xFFFFFFFF
+        sums.append((bits * factors).sum(1))
+    return torch.cat(sums).cpu().numpy().view(np.uint64)
 
 
 def stored_type(parameter: Tensor, compute: torch.dtype) -> torch.dtype:

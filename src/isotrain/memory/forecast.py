@@ -16,6 +16,8 @@ Tier = Literal["none", "cpu", "disk"]
 _SLACK = {"cpu": 0.12, "cuda": 0.08}
 # Pages of offloaded state that are in use at once: pieces of an update, or what a sweep has not reached yet.
 _WINDOW_BYTES = 96 * MIB
+#: How many blocks' offloaded gradients are on their way from a GPU at once.
+BLOCKS_IN_FLIGHT = 3
 
 
 class Rates(NamedTuple):
@@ -95,6 +97,7 @@ class Forecaster:
     #: What the task allocates of its model, whole, before any of it is put in its place.
     built_bytes: int
     flops_per_token: float
+    compiled_on_gpu: bool = False
 
     def _split(self, choice: Choice) -> tuple[Sequence[Unit], Sequence[Unit], Sequence[Unit]]:
         """The units whose optimizer state is moved; those whose weights are moved; and those whose weights stay."""
@@ -104,6 +107,16 @@ class Forecaster:
     def offloaded_bytes(self, choice: Choice) -> int:
         states, moved, _ = self._split(choice)
         return sum(unit.optimizer for unit in states) + sum(unit.weights + unit.gradients for unit in moved)
+
+    def host_bytes(self, choice: Choice) -> int:
+        """What offloading from a GPU to the host takes there."""
+        if (self.device, choice.offload) != ("cuda", "cpu"):
+            return 0
+        # Gradients arrive in buffers of torch's pinned allocator, which rounds each up to a power of two and keeps it.
+        moved = self._split(choice)[1]
+        blocks, root = moved[: len(self.units) - 1], moved[len(self.units) - 1 :]
+        in_flight = BLOCKS_IN_FLIGHT * max((unit.gradients for unit in blocks), default=0)
+        return self.offloaded_bytes(choice) + 2 * (in_flight + sum(unit.gradients for unit in root))
 
     def breakdown(self, choice: Choice, demand: Demand, saving: int = 0) -> Breakdown:
         _, moved, staying = self._split(choice)
@@ -157,7 +170,8 @@ class Forecaster:
     def seconds(self, choice: Choice, demand: Demand) -> float:
         """Of a step."""
         rates, (states, moved, _) = _RATES[self.device], self._split(choice)
-        again = choice.recompute / max(1, len(self.units) - 1) / 3
+        # A recomputed block runs its forward pass twice, and isn't compiled.
+        again = choice.recompute / max(1, len(self.units) - 1) * (1 if self.compiled_on_gpu else 1 / 3)
         compute = self.flops_per_token * (demand.tokens + demand.micro_batches * rates.idle_tokens) * (1 + again)
         # An update reads and writes all. A micro-batch reads the weights, and adds to the gradients.
         traffic = 2 * self.offloaded_bytes(choice) + demand.micro_batches * sum(

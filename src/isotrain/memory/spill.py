@@ -51,6 +51,24 @@ def arena_in_memory(sizes: Iterable[int]) -> Arena:
     return Arena(mmap.mmap(-1, _room(sizes), mmap.MAP_PRIVATE))
 
 
+class _PinnedMapping(mmap.mmap):
+    address: int | None = None
+
+    def __del__(self) -> None:
+        if self.address is not None and not sys.is_finalizing():
+            torch.cuda.cudart().cudaHostUnregister(self.address)
+
+
+def pinned_arena(sizes: Iterable[int]) -> Arena:
+    """For asynchronous copies to and from a GPU. torch's own allocator would round each tensor up to a power of two."""
+    mapping = _PinnedMapping(-1, _room(sizes), mmap.MAP_PRIVATE)
+    arena = Arena(mapping)
+    address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(mapping), 0))
+    mapping.address = address
+    return arena
+
+
 def _room(sizes: Iterable[int]) -> int:
     return 1 + sum(each + ALIGNMENT for each in sizes)
 

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from isotrain.memory.allocator import HEAP_LIMIT_BYTES
+from isotrain.memory.fusion import BlockGraph
 
 #: Bytes in small tensors, which come from the heap and stay with the process, and in large ones, which go back.
 Load = NDArray[np.float64]
@@ -60,12 +61,22 @@ class Footprint:
 
 
 class Tracer(TorchDispatchMode):
-    """It takes the module over: its parameters become fake, in the types that `dtype_of` gives for their names."""
+    """It takes the module over: its parameters become fake, in the types that `dtype_of` gives for their names.
+
+    With `compiled`, a block counts for what it would keep under torch.compile.
+    """
 
     def __init__(
-        self, module: nn.Module, blocks: Mapping[str, nn.Module], dtype_of: Callable[[str, Tensor], torch.dtype]
+        self,
+        module: nn.Module,
+        blocks: Mapping[str, nn.Module],
+        dtype_of: Callable[[str, Tensor], torch.dtype],
+        device: torch.device,
+        compiled: bool,
     ) -> None:
         super().__init__()
+        self._device, self._compiled = device, compiled
+        self._graph: BlockGraph | None = None
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._module, self._blocks, self._counted = module, blocks, set[int]()
         self._live = self._peak = self._held = load()
@@ -85,12 +96,17 @@ class Tracer(TorchDispatchMode):
             is_parameter = isinstance(tensor, nn.Parameter)
             if tensor not in fakes and (is_parameter or tensor.is_meta):
                 with self._fake:
-                    fake = torch.empty(tensor.shape, dtype=dtype_of(name, tensor) if is_parameter else tensor.dtype)
+                    dtype = dtype_of(name, tensor) if is_parameter else tensor.dtype
+                    fake = torch.empty(tensor.shape, dtype=dtype, device=self._device)
                 fakes[tensor] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
                 if tensor.requires_grad:
                     fakes[tensor].register_post_accumulate_grad_hook(drop_gradient)
             owner, _, attribute = name.rpartition(".")
-            setattr(self._module.get_submodule(owner), attribute, fakes.get(tensor, tensor))
+            setattr(
+                self._module.get_submodule(owner),
+                attribute,
+                fakes[tensor] if tensor in fakes else tensor.to(self._device),
+            )
 
     def trace(self, forward: Callable[[], Tensor]) -> Footprint:
         """`forward` returns the loss. If that needs a gradient, the backward pass is traced too."""
@@ -98,7 +114,7 @@ class Tracer(TorchDispatchMode):
         self._phase, self._held = "inside", self._live
         self._peak = self._start = self._live
         self._in_backward = False
-        with self:
+        with self, torch.autograd.set_multithreading_enabled(False):
             loss = forward()
             self._twins.clear()
             self._in_backward = True
@@ -125,7 +141,9 @@ class Tracer(TorchDispatchMode):
         if inputs and not self._twins:
             inputs[0].register_hook(lambda _: self._turn("bottom", self._start))
         self._turn("inside", earlier)
+        self._graph = graph = BlockGraph() if self._compiled else None
         before, output = self._live, forward(*args, **kwargs)
+        self._graph = None
         tensors = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
         learns = any(x.requires_grad for x in tensors)
         footprint.saved[name] = (self._live - before) * learns
@@ -133,6 +151,8 @@ class Tracer(TorchDispatchMode):
         for tensor in [x for x in tensors if x.requires_grad][:1]:
             tensor.register_hook(lambda _: self._turn("inside", earlier))
         self._turn("top", earlier + footprint.saved[name])
+        if graph is not None and learns:
+            footprint.saved[name] = load(graph.saved_bytes(tensors))
         self._twins[kind] = name, output
         return output
 
@@ -154,9 +174,11 @@ class Tracer(TorchDispatchMode):
             result = func(*args, **kwargs)
         if not func.is_view and not func._schema.is_mutable:
             known = {id(x.untyped_storage()) for x in inputs}
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in known:
-                    self._count(tensor.untyped_storage())
+            made = [x for x in tree_leaves(result) if isinstance(x, Tensor) and id(x.untyped_storage()) not in known]
+            for tensor in made:
+                self._count(tensor.untyped_storage())
+            if self._graph is not None:
+                self._graph.add(func, (args, kwargs), made)
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 # CUDA's attention kernels launch a block for each head, along an axis of this length.
 _MOST_HEADS = 65535
+# They also pad each sequence to 128 in fp32 buffers. Over a clip's few frames, plain products are smaller and faster.
+_SHORT = 32
 
 
 class Group(Protocol):
@@ -95,6 +97,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, real_keys: Tensor | None =
     """Tensors are [batch, length, heads, dim]; `real_keys` is [batch, key length]."""
     if not query.numel():  # a rank without positions still has to reach every weight, and every exchange
         return query + (key.sum() + value.sum())
+    if query.is_cuda and real_keys is None and query.shape[1] <= _SHORT and key.shape[1] <= _SHORT:
+        scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * query.shape[-1] ** -0.5
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).to(value.dtype), value)
     if query.shape[2] > _MOST_HEADS:
         parts = zip(*(x.split(_MOST_HEADS, 2) for x in (query, key, value)), strict=True)
         return torch.cat([attend(q, k, v, real_keys) for q, k, v in parts], 2)

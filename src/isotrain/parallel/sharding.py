@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from isotrain.errors import UserError
 from isotrain.parallel import gloo
@@ -40,6 +41,19 @@ def whole(tensor: Tensor) -> Tensor:
 def _layer_norm_with_fp32_weights(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     weight, bias = (None if each is None else each.float() for each in (norm.weight, norm.bias))
     return nn.functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+
+
+def _start_gradients_at_zero(names: list[str], unit: nn.Module, _: Any, output: Any) -> None:
+    """A forward hook that runs before FSDP's, while the unit still holds its gathered weights."""
+    gathered = [unit.get_parameter(name) for name in names]
+
+    def start(_: Tensor) -> None:
+        for parameter in gathered:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    if outputs := [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]:
+        torch.autograd.graph.register_multi_grad_hook(outputs, start, mode="any")
 
 
 class Sharding:
@@ -85,10 +99,19 @@ class Sharding:
         if on_cpu:
             sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]  # the base classes are private
             sharded.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
-        sharded.set_reduce_scatter_unused_params(True, recurse=False)  # a weight that only some ranks' samples use
+        self._reduce_unused_weights_too(unit)
         if root and hasattr(unit, "generate"):
             register_fsdp_forward_method(unit, "generate")
         self._units.append(sharded)
+
+    def _reduce_unused_weights_too(self, unit: nn.Module) -> None:
+        """Only some ranks' samples may use a weight, and all ranks have to reduce the same ones."""
+        if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # from torch 2.13
+            cast(FSDPModule, unit).set_reduce_scatter_unused_params(True, recurse=False)
+        elif self.mesh.world.size > 1:
+            taken = {parameter for other in self._units for parameter in other.parameters()}  # type: ignore[attr-defined]
+            names = [name for name, p in unit.named_parameters() if p.requires_grad and p not in taken]
+            unit.register_forward_hook(partial(_start_gradients_at_zero, names), prepend=True)
 
     def before_micro_batch(self, last: bool) -> None:
         """Only stage 3 gathers again within a step. Only stage 0 may hold whole gradients, and so reduces once.

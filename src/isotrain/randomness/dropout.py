@@ -1,11 +1,7 @@
-"""Dropout whose masks follow from the sample, the position and the call site, however the batch is cut.
-
-A mask is a hash of each element's coordinates, so it needs no generator state, is the same on CPU and CUDA, and any
-slice of it can be made alone. A call site is a block's name and the count of dropout calls so far in that block.
-"""
+"""Dropout whose masks follow from the sample, the position and the call site, however the batch is cut."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -16,54 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from isotrain.randomness.keys import derive, seeded
+from isotrain.randomness.masks import MOST_DEPTHS, MOST_INDICES, MOST_SITES, Salts, Site, drop, sample_rows, site_key
+
+__all__ = ["KeyedDropout", "drawing_from", "sample_rows", "spelled_out_attention"]
 
 _active: ContextVar["KeyedDropout | None"] = ContextVar("keyed_dropout", default=None)
-
-
-def _int32(value: int) -> int:
-    return (value + 2**31) % 2**32 - 2**31
-
-
-def _mix_high_bits(x: Tensor) -> Tensor:
-    """In place. Enough for a comparison with a threshold, which reads the high bits."""
-    x *= _int32(0x85EBCA6B)
-    x ^= (x >> 15).bitwise_and_(0x1FFFF)  # the shift of an int32 drags its sign along
-    x *= _int32(0xC2B2AE35)
-    return x
-
-
-def _mix(x: Tensor) -> Tensor:
-    x = _mix_high_bits(x ^ ((x >> 16) & 0xFFFF))
-    return x ^ ((x >> 16) & 0xFFFF)
-
-
-def _coordinates(start: int, count: int, salt: int, device: torch.device) -> Tensor:
-    return _mix(_mix(torch.arange(start, start + count, dtype=torch.int32, device=device)) ^ _int32(salt))
-
-
-def sample_rows(keys: Sequence[int]) -> Tensor:
-    """One row key for each sample of a batch."""
-    return torch.tensor([_int32(key) for key in keys], dtype=torch.int32)
-
-
-def token_rows(key: int, length: int) -> Tensor:
-    """One row key for each position of a sample."""
-    return _mix(_coordinates(0, length, key, torch.device("cpu")) ^ _int32(key >> 32))
-
-
-def drop(x: Tensor, p: float, site: int, rows: Tensor, axis: int = -2, first_head: int = 0) -> Tensor:
-    """Dropout on `x`, whose dimension `axis` runs over `rows`.
-
-    The dimensions before `axis` count as one, the heads, numbered from `first_head`. So [T, W] and [1, T, W] get the
-    same mask, and so do [H, T, T] and [1, H, T, T].
-    """
-    axis %= x.ndim
-    heads = _coordinates(first_head, math.prod(x.shape[:axis]), site, x.device)
-    bits = heads[:, None] ^ rows
-    for depth, size in enumerate(x.shape[axis + 1 :], start=1):
-        bits = _mix(bits)[..., None] ^ _coordinates(0, size, derive(site, depth), x.device)
-    kept = _mix_high_bits(bits).view(x.shape) >= min(round(p * 2**32), 2**32 - 1) - 2**31
-    return (x * kept).mul_(1 / (1 - p) if p < 1 else 0)  # on a CPU, masked_fill takes several times as long
 
 
 def spelled_out_attention(
@@ -101,6 +54,7 @@ class KeyedDropout(TorchFunctionMode):
         super().__init__()
         self.rows, self.axis, self.one_sample, self.step_key = rows, axis, one_sample, step_key
         self._block, self._calls = "", 0
+        self._salts: Salts | None = None
         self.suspended = False
 
     @staticmethod
@@ -108,10 +62,13 @@ class KeyedDropout(TorchFunctionMode):
         return _active.get()
 
     @contextmanager
-    def within(self, block: str) -> Iterator[None]:
-        """Count call sites from zero under this name. Recomputation enters again, and so finds the same masks."""
-        outer = self._block, self._calls
-        self._block, self._calls = block, 0
+    def within(self, block: str, salts: Salts | None = None) -> Iterator[None]:
+        """Count call sites from zero under this name. Recomputation enters again, and so finds the same masks.
+
+        With the block's `salts`, its dropout can be compiled along with the rest of it.
+        """
+        outer = self._block, self._calls, self._salts
+        self._block, self._calls, self._salts = block, 0, salts
         with ExitStack() as stack:
             if _active.get() is None:
                 stack.enter_context(self)
@@ -119,7 +76,7 @@ class KeyedDropout(TorchFunctionMode):
             try:
                 yield
             finally:
-                self._block, self._calls = outer
+                self._block, self._calls, self._salts = outer
 
     @contextmanager
     def keyed_by(self, rows: Tensor, axis: int) -> Iterator[None]:
@@ -131,19 +88,29 @@ class KeyedDropout(TorchFunctionMode):
         finally:
             self.rows, self.axis = outer
 
-    def next_site(self) -> int:
+    def next_site(self, largest_size: int) -> Site:
+        """For a mask that has no dimension longer than `largest_size`, apart from its rows."""
+        if self._compiles(largest_size):
+            assert self._salts is not None
+            self._calls += 1
+            return Salts(self._salts.values[self._calls - 1], self._salts.mixed_indices)
+        return self._next_site_key()
+
+    def _compiles(self, largest_size: int) -> bool:
+        has_salt = self._salts is not None and self._calls < MOST_SITES
+        return torch.compiler.is_compiling() and has_salt and largest_size <= MOST_INDICES
+
+    @torch.compiler.disable
+    def _next_site_key(self) -> int:
         self._calls += 1
-        return derive(self._block, self._calls)
+        return site_key(self._block, self._calls)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.suspended:
             return func(*args, **kwargs)
         if func is F.dropout:
-            x, p = args[0], kwargs["p"]
-            if not (p and kwargs["training"]):
-                return x
-            return x.copy_(self._dropout(x, p)) if kwargs["inplace"] else self._dropout(x, p)
+            return self._functional_dropout(*args, **kwargs)
         if func is F.scaled_dot_product_attention and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
             return self._attention(*args, **kwargs)
         if func is torch.rand and args in (([],), ((),)) and not kwargs:
@@ -152,14 +119,32 @@ class KeyedDropout(TorchFunctionMode):
 
     @torch.compiler.disable
     def _scalar(self) -> Tensor:
-        return torch.tensor(derive(self.step_key, self.next_site()) % 2**24 / 2**24)
+        return torch.tensor(derive(self.step_key, self._next_site_key()) % 2**24 / 2**24)
+
+    def _functional_dropout(
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        if not (p and training):
+            return input
+        return input.copy_(self._dropout(input, p)) if inplace else self._dropout(input, p)
+
+    def _is_keyed(self, x: Tensor) -> bool:
+        return x.ndim >= max(abs(self.axis), 1) and x.shape[self.axis] == self.rows.shape[0]
+
+    def _dropout(self, x: Tensor, p: float) -> Tensor:
+        if torch.compiler.is_compiling() and self._is_keyed(x) and x.ndim <= MOST_DEPTHS:
+            axis = self.axis % x.ndim
+            largest_size = max([math.prod(x.shape[:axis]), *x.shape[axis + 1 :]])
+            if self._compiles(largest_size):
+                return drop(x, p, self.next_site(largest_size), self.rows, axis)
+        return self._eager_dropout(x, p)
 
     @torch.compiler.disable
-    def _dropout(self, x: Tensor, p: float) -> Tensor:
-        if x.ndim >= max(abs(self.axis), 1) and x.shape[self.axis] == len(self.rows):
-            return drop(x, p, self.next_site(), self.rows, self.axis)
+    def _eager_dropout(self, x: Tensor, p: float) -> Tensor:
+        if self._is_keyed(x):
+            return drop(x, p, self._next_site_key(), self.rows, self.axis)
         if self.one_sample:
-            return drop(x[None], p, self.next_site(), self.rows[:1], axis=0)[0]
+            return drop(x[None], p, self._next_site_key(), self.rows[:1], axis=0)[0]
         return torch.dropout(x, p, True)
 
     def _attention(

@@ -84,7 +84,7 @@ def assert_as_plain(config, tunes_language=False):
     projector = engine.model.projector
     projector.eval()  # the Q-Former has dropout
     plain = Plain(config, copy.deepcopy(projector))
-    loss, expected = engine.backward(work, 1.0), plain.mean_loss()
+    loss, expected = engine.backward(work, 1.0).item(), plain.mean_loss()
     expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     parts = {"projector": plain.projector} | ({"language.network": plain.language} if tunes_language else {})

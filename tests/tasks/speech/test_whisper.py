@@ -72,7 +72,7 @@ def test_loss_and_gradients_are_the_stock_ones(settings, job, whisper, rows, tmp
         for name, parameter in engine.model.named_parameters():
             parameter.data += 0.1 * torch.randn_like(parameter) * ("lora_B" in name)
         stock.load_state_dict(engine.model.network.state_dict())
-    loss, actual = engine.backward(work, 1.0), own_gradients(engine)
+    loss, actual = engine.backward(work, 1.0).item(), own_gradients(engine)
 
     prefixes = ["<|de|><|translate|>" if "task" in row else "<|en|><|transcribe|>" for row in rows]
     texts = [f"{prefix}<|notimestamps|>{row['target']}<eos>" for prefix, row in zip(prefixes, rows, strict=True)]

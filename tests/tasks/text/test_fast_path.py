@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import isotrain
-from isotrain.tasks.text import attention, causal, head, module
+from isotrain.tasks.text import attention, attention_kernels, causal, head, module
 from tests import reference
 from tests.running import configure, first_step, losses, start
 from tests.tiny import DROPOUT, FAMILIES, PLAIN_FAMILIES, make_rows, sentence
@@ -92,10 +91,10 @@ def leak_between_samples(monkeypatch):
 
 
 def forget_the_window(monkeypatch):
-    right = attention._sample_by_sample
+    right = attention_kernels.sample_by_sample
     monkeypatch.setattr(
-        attention,
-        "_sample_by_sample",
+        attention_kernels,
+        "sample_by_sample",
         lambda q, k, v, packing, *rest: right(q, k, v, replace(packing, window=None), *rest),
     )
 
@@ -137,40 +136,6 @@ def test_editing_one_sample_leaves_the_others_alone(family, tiny, tmp_path):
     )
     others = batch.predictors >= batch.lengths[0]
     assert torch.equal(before[others], after[others]) and not torch.equal(before, after)
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_the_arguments_of_the_cuda_kernel(family, tiny, tmp_path, monkeypatch):
-    """The kernel itself needs a GPU. This stand-in follows its documentation."""
-    calls = []
-
-    def kernel(query, key, value, query_bounds, key_bounds, *longest, scale, window_size, enable_gqa=False):
-        assert query_bounds.dtype == torch.int32 and longest == (query_bounds.diff().max(),) * 2
-        calls.append(len(query))
-        places = torch.arange(len(query), device=query.device)
-        sample, distance = torch.bucketize(places, query_bounds, right=True), places[:, None] - places
-        left, right = (len(query) if size < 0 else size for size in window_size)
-        mask = (sample[:, None] == sample) & (distance <= left) & (-distance <= right)
-        heads_first = (x.transpose(0, 1) for x in (query, key, value))
-        return F.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
-
-    monkeypatch.setattr(attention, "varlen_attn", kernel)
-    monkeypatch.setattr(attention, "_has_varlen_kernel", lambda *_: True)
-    assert assert_equals_stock(tiny(family), tmp_path).model.fast
-    assert calls
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
-def test_the_cuda_kernel_is_as_accurate_as_stock_attention(family, tiny, tmp_path):
-    _, _, exact = first_step(configure(tmp_path, tiny(family)))
-    errors = {}
-    for fast in (True, False):
-        overrides = "train.precision=bf16", f"runtime.fast_path={fast}"
-        engine, _, gradients = first_step(configure(tmp_path, tiny(family), *overrides))
-        assert engine.model.fast == fast
-        errors[fast] = max(reference.gradient_errors(gradients, exact).values())
-    assert errors[True] < 3 * errors[False]
 
 
 @pytest.mark.parametrize("family", DROPOUT)

@@ -56,7 +56,7 @@ def test_loss_and_gradients_are_those_of_a_plain_loop(footage, tmp_path):
     isotrain.train(configure_video(tmp_path / "first", footage, "model.overrides.drop_path=0", "optimizer.lr=0.03"))
     settings = f"model={{name: {tmp_path}/first/run/model}}", OBJECTIVES["flow"], "model.diffusion.caption_drop=0"
     engine, work = start(configure_video(tmp_path, footage, *settings, "train.batch_size=7"))
-    loss = engine.backward(work, 1.0)
+    loss = engine.backward(work, 1.0).item()
     clips = [clip for micro in work.micro_batches for clip in work.examples.batch(micro.draws)]
     assert max(len(micro.draws) for micro in work.micro_batches) > 1 and any(c.query.noisy is not None for c in clips)
     assert len({clip.query.timestep for clip in clips}) == len({clip.noise.flatten()[0].item() for clip in clips}) == 7

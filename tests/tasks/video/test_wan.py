@@ -52,7 +52,7 @@ def stock_latent(stock, pixels):
 @pytest.mark.parametrize("positions", [20, None])
 def test_loss_and_gradients_are_those_of_a_plain_loop_over_the_stock_parts(positions, job, wan):
     engine, work = start(job("data.windows=1", f"data.max_length={json.dumps(positions)}"))
-    loss, stock, expected = engine.backward(work, 1.0), WanPipeline.from_pretrained(wan), 0
+    loss, stock, expected = engine.backward(work, 1.0).item(), WanPipeline.from_pretrained(wan), 0
     examples, draws = work.examples, [draw for micro in work.micro_batches for draw in micro.draws]
     for draw, (query, _, noise) in zip(draws, examples.batch(draws), strict=True):
         clip, sigma = examples.footage_of(draw.index), query.timestep / 1000

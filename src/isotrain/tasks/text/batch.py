@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isotrain.parallel.sequence import SequenceGroup
-from isotrain.randomness.dropout import token_rows
+from isotrain.randomness.masks import token_rows
 
 
 class Tokens(NamedTuple):
@@ -29,26 +29,28 @@ class TokenBatch(NamedTuple):
     labels: Tensor  # [targets]
     bounds: Tensor  # [samples + 1]
     lengths: list[int]
+    host_predictors: NDArray[np.intp]  # `predictors` again: reading them from a GPU would wait for it
     itemised: bool = False  # asks for each target's loss beside the sums
 
 
 def pack(samples: Sequence[Tokens], keys: Sequence[int]) -> TokenBatch:
     lengths = [len(sample.ids) for sample in samples]
     ids = torch.from_numpy(np.concatenate([sample.ids for sample in samples]).astype(np.int64))
-    targets = torch.from_numpy(np.flatnonzero(np.concatenate([sample.targets for sample in samples])))
+    targets = np.flatnonzero(np.concatenate([sample.targets for sample in samples]))
     return TokenBatch(
         ids=ids,
         positions=torch.cat([torch.arange(length) for length in lengths]),
         rows=torch.cat([token_rows(key, length) for key, length in zip(keys, lengths, strict=True)]),
-        predictors=targets - 1,
-        labels=ids[targets],
+        predictors=torch.from_numpy(targets - 1),
+        labels=ids[torch.from_numpy(targets)],
         bounds=torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32),
         lengths=lengths,
+        host_predictors=targets - 1,
     )
 
 
-def stretch_of(batch: TokenBatch, group: SequenceGroup) -> tuple[TokenBatch, slice, Tensor]:
-    """The batch, this rank's stretch of its tokens, and the numbers of the targets that the stretch predicts.
+def stretch_of(batch: TokenBatch, group: SequenceGroup) -> tuple[TokenBatch, slice, slice]:
+    """The batch, this rank's stretch of its tokens, and the targets that the stretch predicts.
 
     Targets were shifted before the split, so none is lost at a cut. A batch with fewer tokens than the group has
     ranks gets one more sample, without targets: a model can't run on nothing.
@@ -58,4 +60,5 @@ def stretch_of(batch: TokenBatch, group: SequenceGroup) -> tuple[TokenBatch, sli
         bounds, lengths = F.pad(batch.bounds, (0, 1), value=group.size), [*batch.lengths, missing]
         batch = batch._replace(ids=ids, positions=positions, rows=rows, bounds=bounds, lengths=lengths)
     own = group.own(len(batch.ids))
-    return batch, own, ((batch.predictors >= own.start) & (batch.predictors < own.stop)).nonzero().squeeze(1)
+    first, end = batch.host_predictors.searchsorted([own.start, own.stop]).tolist()
+    return batch, own, slice(first, end)

@@ -8,9 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from isotrain.kernels import operators, trust
+
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 # A CPU is half as fast on a product as wide as a vocabulary.
 _WORDS_PER_PRODUCT = {"cpu": 2048, "cuda": 2**30}
+# The fused kernel needs no fp32 copy of the logits, so its chunks can be larger.
+_LOGITS_PER_FUSED_CHUNK = 2**29
+# A GPU's fast matmuls want sizes that are multiples of this. GPT-2's vocabulary is odd.
+_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,41 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
     """Before the `first`, `total` holds nothing."""
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
+    elif left.is_cuda and trust.has_ampere_features() and trust.passes("matmuls into fp32", _check_add_matmul):
+        operators.add_matmul_(total, left, right, first)
     else:
         (total.copy_ if first else total.add_)(left @ right)
+
+
+def _loss_and_gradient(products: Tensor, labels: Tensor, logit_map: LogitMap) -> tuple[Tensor, Tensor]:
+    """The summed loss, and its gradient by `products` without the map's scale. It may overwrite `products`."""
+    logits, targets = logit_map(products.float()), labels[:, None]
+    slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square_()
+    loss = -torch.log_softmax(logits, -1, out=logits).gather(1, targets).sum()
+    grad = logits.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=logits.dtype))
+    return loss, grad if slope is None else grad.mul_(slope)
+
+
+def _has_fused_loss(hidden: Tensor, logit_map: LogitMap) -> bool:
+    suits = hidden.is_cuda and hidden.dtype == torch.bfloat16 and trust.has_ampere_features()
+    return suits and trust.passes("cross-entropy", _check_fused_loss, logit_map)
+
+
+def _check_fused_loss(logit_map: LogitMap) -> None:
+    vocabulary, products = 9001, 4 * trust.sample_values(5, 71 * _ALIGNMENT).bfloat16()
+    labels = torch.tensor([0, 17, 8191, 8192, vocabulary - 1]).cuda()
+    loss, grad = _loss_and_gradient(products[:, :vocabulary], labels, logit_map)
+    losses = operators.cross_entropy_(products, labels, vocabulary, logit_map.scale, logit_map.cap)
+    trust.require_close(losses.sum(), loss, 1e-5)
+    trust.require_close(products, F.pad(grad, (0, products.shape[1] - vocabulary)), torch.finfo(torch.bfloat16).eps)
+
+
+def _check_add_matmul() -> None:
+    left, right = trust.sample_values(24, 40).bfloat16().T, trust.sample_values(24, 16, seed=1).bfloat16()
+    total = torch.full((40, 16), torch.nan, device=left.device)
+    for first in (True, False):
+        operators.add_matmul_(total, left, right, first)
+    trust.require_close(total, 2 * left.float() @ right.float(), 1e-5)
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -83,28 +122,37 @@ class _LinearLoss(torch.autograd.Function):
     ) -> Tensor:
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        vocabulary, fused = len(weight), _has_fused_loss(hidden, logit_map)
+        rows, words = _chunk_rows(hidden, vocabulary), _WORDS_PER_PRODUCT[hidden.device.type]
+        if fused:
+            rows = max(1, _LOGITS_PER_FUSED_CHUNK // vocabulary // _ALIGNMENT) * _ALIGNMENT
+            if padding := -vocabulary % _ALIGNMENT:
+                weight = F.pad(weight, (0, 0, 0, padding))
         losses, hidden_grads, bias_grads = [], [], []
         weight_grad = torch.empty_like(weight, dtype=torch.float32) if needs_weight else None
-        rows, words = _chunk_rows(hidden, len(weight)), _WORDS_PER_PRODUCT[hidden.device.type]
-        products = hidden.new_empty(min(rows, len(hidden)), len(weight))
-        for number, (states, targets) in enumerate(zip(hidden.split(rows), labels[:, None].split(rows), strict=True)):
-            logits = products[: len(states)]
-            for piece, columns in zip(weight.split(words), logits.split(words, 1), strict=True):
+        buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+        for number, (states, targets) in enumerate(zip(hidden.split(rows), labels.split(rows), strict=True)):
+            products = buffer[: len(states)]
+            for piece, columns in zip(weight.split(words), products.split(words, 1), strict=True):
                 torch.mm(states, piece.T, out=columns)
-            logits = logit_map((logits if bias is None else logits.add_(bias)).float())
-            slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square_()
-            losses.append(-torch.log_softmax(logits, -1, out=logits).gather(1, targets).sum())
-            grad = logits.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=logits.dtype))
-            if slope is not None:
-                grad *= slope
+            if bias is not None:
+                products[:, :vocabulary].add_(bias)
+            if fused:
+                loss = operators.cross_entropy_(products, targets, vocabulary, logit_map.scale, logit_map.cap).sum()
+                grad = products
+            else:
+                loss, grad = _loss_and_gradient(products, targets, logit_map)
+            losses.append(loss)
             if needs_bias:
-                bias_grads.append(grad.sum(0))
+                bias_grads.append(grad[:, :vocabulary].sum(0, dtype=torch.float32))
             grad = grad.to(dtype)
             if needs_hidden:
                 hidden_grads.append(grad @ weight)
             if weight_grad is not None:
                 for total, columns in zip(weight_grad.split(words), grad.split(words, 1), strict=True):
                     _add_product(total, columns.T, states, first=not number)
+        if weight_grad is not None and len(weight_grad) > vocabulary:
+            weight_grad = weight_grad[:vocabulary]
         ctx.scale = logit_map.scale
         ctx.grads = (
             torch.cat(hidden_grads).float() if needs_hidden else None,

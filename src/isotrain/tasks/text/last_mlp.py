@@ -19,10 +19,11 @@ class LastMlp:
         self._whole = mlp.forward
         mlp.forward = self
 
-    @torch.compiler.disable
     def __call__(self, x: Tensor) -> Tensor:
-        if (places := self.places) is None:
-            return self._whole(x)
+        return self._whole(x) if self.places is None else self._only_at(self.places, x)
+
+    @torch.compiler.disable
+    def _only_at(self, places: Tensor, x: Tensor) -> Tensor:
         dropout = KeyedDropout.current()
         with dropout.keyed_by(dropout.rows[places], axis=-2) if dropout else nullcontext():
             some = self._whole(x.index_select(-2, places))

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.randomness.dropout import KeyedDropout
 from isotrain.task import Sums
-from isotrain.tasks.text.attention import PACKED, Packing, Unsupported, packed
+from isotrain.tasks.text.attention import PACKED, Unsupported, packed
 from isotrain.tasks.text.batch import TokenBatch, stretch_of
+from isotrain.tasks.text.experts import autocast_experts
 from isotrain.tasks.text.head import LogitMap, chunked_score, score, summed_loss
 from isotrain.tasks.text.last_mlp import take_last_mlp
+from isotrain.tasks.text.packing import Packing
 
 
 class Inserted(NamedTuple):
@@ -38,6 +40,7 @@ class LanguageModel(nn.Module):
         self.vocabulary: int = network.config.get_text_config().vocab_size
         self._stock_attention = network.config._attn_implementation
         self._last_mlp = take_last_mlp(network)
+        autocast_experts(network)
 
     def use_fast_path(self, fast: bool) -> None:
         if fast != self.fast:

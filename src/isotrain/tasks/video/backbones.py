@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from accelerate import init_empty_weights
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from isotrain.config import Model
 from isotrain.errors import UserError, brief, suggest
@@ -124,10 +124,18 @@ class Backbone(ABC):
     def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]: ...
 
 
-def _captions(queries: Sequence[Query]) -> tuple[Tensor, Tensor | None]:
-    captions = [query.caption for query in queries]
-    real = pad_sequence([each.new_ones(len(each), dtype=torch.bool) for each in captions], batch_first=True)
-    return pad_sequence(captions, batch_first=True), real if len(set(map(len, captions))) > 1 else None
+def caption_width(length: int, device: torch.device, most: int) -> int:
+    """What captions are padded to. On a GPU only a few widths occur, since cuDNN builds a plan for each shape."""
+    return min(most, -(-length // 64) * 64) if device.type == "cuda" else length
+
+
+def _captions(queries: Sequence[Query], most: int) -> tuple[Tensor, Tensor | None]:
+    lengths, device = [len(query.caption) for query in queries], queries[0].caption.device
+    width = caption_width(max(lengths), device, max(most, *lengths))
+    captions = torch.stack([F.pad(query.caption, (0, 0, 0, width - len(query.caption))) for query in queries])
+    if min(lengths) == width:
+        return captions, None
+    return captions, (torch.arange(width) < torch.tensor(lengths)[:, None]).to(device, non_blocking=True)
 
 
 def _frame_masks(queries: Sequence[Query]) -> list[Tensor] | None:
@@ -163,7 +171,7 @@ class _STDiT3(Backbone):
         return network.y_embedder.y_embedding[: len(caption)]
 
     def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]:
-        (y, mask), masks = _captions(queries), _frame_masks(queries)
+        (y, mask), masks = _captions(queries, self.longest_caption), _frame_masks(queries)
         timestep, fps, height, width = _numbers(queries, [(q.timestep, q.fps, *q.shape[1:]) for q in queries])
         x, x_mask = torch.stack([query.latent for query in queries]), masks and torch.stack(masks)
         return network(x, timestep, y[:, None], mask, x_mask, fps, height, width).unbind()
@@ -189,7 +197,12 @@ class _DiT(Backbone):
 
     def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]:
         [timestep] = _numbers(queries, [(query.timestep,) for query in queries])
-        return network([query.latent for query in queries], timestep, *_captions(queries), _frame_masks(queries))
+        return network(
+            [query.latent for query in queries],
+            timestep,
+            *_captions(queries, self.longest_caption),
+            _frame_masks(queries),
+        )
 
 
 _BACKBONES: dict[str, type[Backbone]] = {"STDiT3": _STDiT3, "DiT": _DiT}

@@ -40,6 +40,7 @@ _CLIP = "openai/clip-vit-base-patch32"
 
 
 class VideoTask(BuiltinTask):
+    few_attention_shapes = True
     decoding_options: tuple[str, ...] = ("size", "frames", "fps", "steps", "guidance", "first_frame", "redraw", "out")
 
     def __init__(self, config: Config, exported: Path | None = None) -> None:

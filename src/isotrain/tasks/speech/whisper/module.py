@@ -31,6 +31,12 @@ class WhisperBatch(NamedTuple):
     references: Sequence[str] = ()
 
 
+def _causal_mask(ids: Tensor) -> Tensor:
+    """Without a finished mask, transformers looks for packed samples, which waits for the GPU."""
+    clips, length = ids.shape
+    return torch.full((length, length), -torch.inf, device=ids.device).triu_(1).expand(clips, 1, length, length)
+
+
 class WhisperModule(Transcribing):
     def __init__(self, network: Any, tokenizer: Any, beams: int) -> None:
         super().__init__()
@@ -44,7 +50,8 @@ class WhisperModule(Transcribing):
 
     def forward(self, batch: WhisperBatch) -> Sums:
         heard = {"encoder_outputs": BaseModelOutput(batch.audio)} if batch.encoded else {"input_features": batch.audio}
-        output = self.network.model(**heard, decoder_input_ids=batch.ids, use_cache=False)
+        mask = _causal_mask(batch.ids) if batch.ids.is_cuda else None
+        output = self.network.model(**heard, decoder_input_ids=batch.ids, decoder_attention_mask=mask, use_cache=False)
         hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.predictors)
         arguments = self.network.proj_out, LogitMap(), hidden, batch.labels, self.network.config.vocab_size
         if self.training:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isotrain.config import Model
 from isotrain.errors import UserError, brief, suggest
-from isotrain.tasks.video.backbones import Backbone, Query
+from isotrain.tasks.video.backbones import Backbone, Query, caption_width
 from isotrain.tasks.video.buckets import Shape
 from isotrain.tasks.video.module import Denoiser
 from isotrain.tasks.video.objectives import Step
@@ -80,7 +80,8 @@ class WanBackbone(Backbone):
         network.caption_bias = None
         if self.merges_padding:
             lengths = torch.tensor([[len(query.caption)] for query in queries])
-            places = torch.arange(min(self._positions, max(len(query.caption) for query in queries) + 1))
+            needed = min(self._positions, max(len(query.caption) for query in queries) + 1)
+            places = torch.arange(caption_width(needed, latents.device, self._positions))
             counts = (places < lengths) + (places == lengths) * (self._positions - lengths)
             network.caption_bias = counts.log()[:, None, None].to(latents.device, non_blocking=True)
             captions = [caption[: len(places)] for caption in captions]

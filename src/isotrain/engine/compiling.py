@@ -1,0 +1,45 @@
+"""torch.compile for the blocks, with a way back if it fails. The private names of the compiler that we use are here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+
+from isotrain.errors import brief
+from isotrain.randomness.dropout import KeyedDropout
+from isotrain.terminal import log
+
+# On a CPU, GELU's tanh is three times as fast by way of `exp`.
+_OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}
+
+
+class Compiler:
+    def __init__(self, device: torch.device) -> None:
+        self.failed, self._on_gpu = False, device.type == "cuda"
+        # Between graphs, dynamo would compile the mode's dispatcher as a frame of its own, with guards that can't tell
+        # `x.shape` from `x.dtype`. This stops that, and it is still traced as part of a block.
+        torch._dynamo.eval_frame.skip_code(KeyedDropout.__torch_function__.__code__)
+
+    def compile(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        # Blocks share their code, so one compilation serves them all, at every length.
+        return torch.compile(forward, dynamic=True, options=_OPTIONS)
+
+    def attempt(self, compiled: Callable[[], Any], eager: Callable[[], Any]) -> Any:
+        """The result of `compiled`; or of `eager`, from the first time that a block fails to compile."""
+        if self.failed:
+            return eager()
+        try:
+            with (
+                # A dropout rate has to be a constant for its mask to be compiled.
+                torch._dynamo.config.patch(specialize_float=self._on_gpu),
+                # The backward pass is compiled now, while there is still a way back.
+                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            ):
+                return compiled()
+        except torch._dynamo.exc.TorchDynamoException as error:
+            self.failed = True
+            log.debug("A block failed to compile.", exc_info=True)
+            log.warning(f"Training without compilation: a block failed to compile ({brief(error)})")
+        return eager()
