@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-all benchmark
+.PHONY: install demo lint test test-all test-gpu benchmark
 
 install: .venv/installed
 
@@ -24,10 +24,20 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --ignore tests/gpu
+	$(BIN)/pytest --numprocesses 2 -p tests.simcuda tests/gpu
 
 test-all: test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --ignore tests/gpu
+	$(BIN)/pytest -m slow -p tests.simcuda tests/gpu
+
+# It installs nothing from the network: it takes .venv if that is there, or else PYTHON with the wheels in WHEELS.
+GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+test-gpu:
+ifdef WHEELS
+	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target build/site $(WHEELS)/*.whl
+endif
+	PYTHONPATH=$(CURDIR)/src$(if $(WHEELS),:$(CURDIR)/build/site) $(GPU_PYTHON) -m tests.gpu $(OPTIONS)
 
 # The peers have an environment of their own: they are no dependency of isotrain.
 .venv-peers/installed: benchmarks/peers.txt constraints.txt

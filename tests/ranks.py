@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -14,16 +15,26 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+SIMULATED = "tests.simcuda" in sys.modules
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.preloaded"])
+_CONTEXT.set_forkserver_preload(["tests.simcuda", "tests.preloaded"] if SIMULATED else ["tests.preloaded"])
 
 
-def _rank_main(rank, size, folder, environment, function, arguments):
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", TOKENIZERS_PARALLELISM="false")
+def _take_gpu(rank, size):
+    """Returns the backend. NCCL refuses ranks that share a GPU, and gloo doesn't."""
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    return "nccl" if torch.cuda.device_count() >= size else "cuda:gloo"
+
+
+def _rank_main(rank, size, folder, environment, on_gpus, function, arguments):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+    if not on_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
+    backend = _take_gpu(rank, size) if on_gpus else "gloo"
     if size > 1:
         store = dist.FileStore(str(folder / "store"), size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
     try:
         outcome = function(*arguments)
     except BaseException as error:
@@ -31,22 +42,27 @@ def _rank_main(rank, size, folder, environment, function, arguments):
         outcome = error
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcome))
     if size > 1 and not isinstance(outcome, BaseException):
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1, device="cuda" if on_gpus else "cpu"))  # nobody leaves before the others
+        if on_gpus:
+            torch.cuda.synchronize()
     os._exit(0)
 
 
 class Ranks:
     """Runs `function(*arguments)` on each of `size` processes."""
 
-    def __init__(self, size, function, *arguments):
+    def __init__(self, size, function, *arguments, on_gpus=False):
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name)
-        common = size, self._folder, dict(os.environ), function, arguments
-        self.processes = [_CONTEXT.Process(target=_rank_main, args=(rank, *common)) for rank in range(size)]
+        common = size, self._folder, dict(os.environ), on_gpus, function, arguments
+        # The server's imports may have touched the real CUDA, which doesn't survive a fork.
+        self._context = multiprocessing.get_context("spawn") if on_gpus and not SIMULATED else _CONTEXT
+        self.processes = [self._context.Process(target=_rank_main, args=(rank, *common)) for rank in range(size)]
 
     def __enter__(self):
         with contextlib.chdir(Path(__file__).parents[1]):  # where the server finds what it preloads
-            forkserver.ensure_running()
+            if self._context is _CONTEXT:
+                forkserver.ensure_running()
         for process in self.processes:
             process.start()
         return self
@@ -66,9 +82,9 @@ class Ranks:
         return [pickle.loads((self._folder / f"{rank}.pickle").read_bytes()) for rank in range(len(self.processes))]
 
 
-def on_ranks(size, function, *arguments):
+def on_ranks(size, function, *arguments, on_gpus=False):
     """Each rank's result. If any raised, so does this."""
-    with Ranks(size, function, *arguments) as ranks:
+    with Ranks(size, function, *arguments, on_gpus=on_gpus) as ranks:
         outcomes = ranks.outcomes()
     errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
     if errors:

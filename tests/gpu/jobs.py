@@ -1,0 +1,92 @@
+"""A tiny job for each task, and for each kind of attention. A new task or feature adds its own here."""
+
+from functools import cached_property
+from pathlib import Path
+
+import isotrain
+from tests.footage import configure_video, save_text_encoder, save_wan, write_footage
+from tests.running import configure
+from tests.sounds import configure_speech, save_encoder, save_whisper, write_recordings
+from tests.tiny import DROPOUT, make_rows
+
+TASKS = ["gpt2", "speech", "whisper", "stdit3", "wan"]
+#: Further models of those tasks.
+MODELS = ["llama", "lora", "gemma2", "mixtral", "wavlm", "dit"]
+#: Each card with the precision that `auto` chooses on it.
+CARDS = {"H100": "bf16", "T4": "fp16"}
+
+
+class Jobs:
+    """Calling it gives the config of a job, in fp32 and with validation data, in a folder of its own."""
+
+    def __init__(self, tiny, folders):
+        self._tiny, self._new_folder = tiny, folders.mktemp
+
+    def __call__(self, name, *overrides):
+        config = getattr(self, f"_{name}")(self._new_folder(name))
+        return isotrain.load_config(config.model_dump(), ["runtime.device=cuda", *overrides])
+
+    def prompt(self, config):
+        """Something to generate from."""
+        return Path(self._recordings).with_name("0.wav") if config.task == "speech" else "the cat"
+
+    def _text(self, folder, model, *overrides):
+        return configure(
+            folder, model, "train.batch_size=5", *overrides, rows=make_rows(11), validation=make_rows(3, 1)
+        )
+
+    def _gpt2(self, folder):
+        return self._text(folder, self._tiny("gpt2", **DROPOUT["gpt2"]))
+
+    def _llama(self, folder):
+        return self._text(folder, self._tiny("mistral"))  # grouped heads and a window, for the variable-length kernel
+
+    def _lora(self, folder):
+        return self._text(folder, self._tiny("qwen3"), "model.lora={rank: 3, dropout: 0.2}", "model.new_tokens=[<a>]")
+
+    def _gemma2(self, folder):
+        return self._text(folder, self._tiny("gemma2"))
+
+    def _mixtral(self, folder):
+        # All experts take every token: with a choice, rounding could tip a token to another expert.
+        return self._text(folder, self._tiny("mixtral", num_experts_per_tok=3))
+
+    @cached_property
+    def _recordings(self):
+        return write_recordings(self._new_folder("recordings") / "clips")
+
+    def _speech(self, folder, encoder="whisper", *overrides):
+        models = self._tiny("qwen3"), save_encoder(encoder, folder / "encoder")
+        return configure_speech(folder, self._recordings, *models, f"data.validation={self._recordings}", *overrides)
+
+    def _wavlm(self, folder):
+        return self._speech(folder, "wavlm", "model.unfreeze=[encoder]")
+
+    def _whisper(self, folder):
+        data = {"train": self._recordings, "validation": self._recordings}
+        tree = {"task": "speech", "model": {"name": save_whisper(folder / "whisper")}, "data": data}
+        return isotrain.load_config(tree | {"output": str(folder / "run")}, ["train={precision: fp32, batch_size: 4}"])
+
+    @cached_property
+    def _footage(self):
+        folder = self._new_folder("footage")
+        return write_footage(folder / "clips"), save_text_encoder("t5", folder / "t5")
+
+    def _stdit3(self, folder, model="stdit3"):
+        # One bucket, since each shape is compiled apart.
+        data = f"data.validation={self._footage[0]}", "data.buckets=[{size: 10x6, frames: 3}]"
+        return configure_video(folder, self._footage, *data, "model.overrides.depth=1", model=model)
+
+    def _dit(self, folder):
+        return self._stdit3(folder, "dit")
+
+    def _wan(self, folder):
+        data = {"train": self._footage[0], "validation": self._footage[0], "max_length": 90}
+        tree = {
+            "task": "video",
+            "output": str(folder / "run"),
+            "model": {"name": save_wan(folder / "wan")},
+            "data": data,
+        }
+        settings = "data.buckets=[{size: 24x8, frames: 5}]", "train={precision: fp32, batch_size: 4}"
+        return isotrain.load_config(tree, [*settings, "eval.sampler_steps=2"])

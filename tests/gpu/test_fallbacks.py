@@ -1,0 +1,97 @@
+"""When a kernel or the compiler fails, the run says so and takes the next fastest path that is right."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import isotrain
+from isotrain.engine import compiling
+from isotrain.kernels import trust
+from isotrain.tasks.text import attention_kernels
+from tests import reference
+from tests.running import first_step, losses, own_gradients, start
+
+
+def raises(*args, **kwargs):
+    raise RuntimeError("no kernel image is available")
+
+
+def is_wrong(*args, **kwargs):
+    return 0.8 * torch.nn.attention.varlen.varlen_attn(*args, **kwargs)
+
+
+def has_a_wrong_gradient(query, *args, **kwargs):
+    return torch.nn.attention.varlen.varlen_attn(2 * query - query.detach(), *args, **kwargs)
+
+
+def log_of(config):
+    return (Path(config.output) / "train.log").read_text()
+
+
+@pytest.mark.parametrize("fault", [raises, is_wrong, has_a_wrong_gradient])
+def test_a_faulty_attention_kernel(fault, jobs, card):
+    card("H100")
+    sound, faulty = (jobs("llama", "train.precision=bf16", "train.steps=2") for _ in range(2))
+    isotrain.train(sound)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trust, "_problems", {})
+        patch.setattr(attention_kernels, "varlen_attn", fault)
+        assert isotrain.train(faulty)["path"] == "fast"
+    warning = "The GPU kernel for variable-length attention doesn't work here"
+    assert log_of(faulty).count(warning) == 1 and warning not in log_of(sound)
+    assert losses(faulty.output) == pytest.approx(losses(sound.output), rel=2e-3)
+
+
+def test_a_block_that_fails_to_compile(jobs, monkeypatch):
+    def failing(self, forward):
+        return torch._dynamo.optimize(raises)(forward)
+
+    monkeypatch.setattr(compiling.Compiler, "compile", failing)
+    plain, asked = jobs("gpt2", "train.steps=2"), jobs("gpt2", "train.steps=2", "runtime.compile=true")
+    isotrain.train(plain), isotrain.train(asked)
+    assert log_of(asked).count("Training without compilation: a block failed to compile") == 1
+    assert losses(asked.output) == pytest.approx(losses(plain.output), rel=1e-5)
+
+
+@pytest.mark.simulated
+def test_bf16_on_a_card_without_it_gets_a_warning(jobs, card):
+    card("T4")
+    isotrain.train(config := jobs("llama", "train.precision=bf16", "train.steps=1"))
+    assert "has no bf16 units" in log_of(config) and "train.precision=fp16" in log_of(config)
+
+
+def test_a_block_with_dropout_is_one_graph_for_all_lengths(jobs, card, tiny):
+    """So each of its masks is part of a fused kernel. The first block has its own: its input needs no gradient."""
+    card("H100")
+    model = f"model.name={tiny('qwen3', num_hidden_layers=4, hidden_size=40)}"
+    settings = model, "train.precision=bf16", "model.new_tokens=[]", "data.train_on_prompt=true", "train.batch_size=11"
+    exact = start(jobs("lora", *settings, "train.precision=fp32"), randomise_zeros=True)
+    exact[0].backward(exact[1], 1.0)
+    errors, statistics = {}, torch._dynamo.utils.counters
+    for compiled in (False, True):
+        config = jobs("lora", *settings, f"runtime.compile={compiled}", "runtime.micro_batch_tokens=130")
+        engine, work = start(config, randomise_zeros=True)
+        statistics.clear()
+        engine.backward(work, 1.0)
+        errors[compiled] = max(reference.gradient_errors(own_gradients(engine), own_gradients(exact[0])).values())
+    assert len(work.micro_batches) > 1 and not statistics["graph_break"]
+    assert statistics["stats"]["unique_graphs"] == 3  # the first block, the last, and all those between
+    assert errors[True] < 3 * errors[False]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_packed_attention_is_as_accurate_as_stock_attention(name, jobs, card):
+    card("H100")
+    _, _, exact = first_step(jobs(name))
+    errors = {}
+    for fast in (True, False):
+        engine, _, gradients = first_step(jobs(name, "train.precision=bf16", f"runtime.fast_path={fast}"))
+        assert engine.model.fast == fast
+        errors[fast] = max(reference.gradient_errors(gradients, exact).values())
+    assert errors[True] < 3 * errors[False]
+
+
+def test_frozen_weights_have_the_checksum_that_a_cpu_finds(jobs):
+    configs = [jobs("lora", f"runtime.device={device}") for device in ("cuda", "cpu")]
+    assert len({start(config)[0].frozen_identity for config in configs}) == 1

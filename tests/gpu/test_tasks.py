@@ -1,0 +1,117 @@
+"""Every task through its whole life, on one GPU and on two."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import isotrain
+from isotrain.commands.trained import Trained, evaluate, export
+from tests import reference
+from tests.gpu.jobs import CARDS, MODELS, TASKS
+from tests.parallel.test_layouts import layout
+from tests.ranks import SIMULATED, on_ranks
+from tests.running import lines, losses, start, train_until, verify_each
+
+OFFLOADED = "memory.offload=cpu", "runtime.micro_batch_tokens=60"
+WAYS = {
+    "plain": [],
+    "offloaded": OFFLOADED,
+    "compiled": ["runtime.compile=true"],
+    "offloaded-compiled": [*OFFLOADED, "runtime.compile=true"],
+}
+# The slowest come first, so that the workers finish together. Any two settings meet in each task.
+CASES = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T4", "compiled") for task in TASKS]
+CASES += [("lora", "H100", "compiled")]
+CASES += [(name, "H100", "plain") for name in TASKS + MODELS] + [(task, "T4", "offloaded") for task in TASKS]
+SHORT_RUN = "train.steps=4", "train.ema=0.5", "eval.every=4", "eval.samples=1"
+
+
+def assert_resumes(unbroken, stopped):
+    isotrain.train(unbroken)
+    train_until(stopped, 2)
+    summary = isotrain.train(stopped)
+    assert summary["resumed_at"] == [2] and summary["device"] == "cuda" and summary.get("path", "fast") == "fast"
+    return summary
+
+
+def same_losses(config):
+    """A real GPU's atomic additions come in any order."""
+    return pytest.approx(losses(config.output), rel=0 if SIMULATED else 2e-3, abs=0)
+
+
+@pytest.mark.parametrize(("name", "gpu", "way"), CASES)
+def test_verify_resume_evaluate_generate_and_export(name, gpu, way, jobs, card, tmp_path):
+    card(gpu)
+    settings = f"train.precision={CARDS[gpu]}", *WAYS[way], *SHORT_RUN
+    unbroken, config = jobs(name, *settings), jobs(name, *settings)
+    verdict = isotrain.verify(config, steps=2)
+    assert verdict.passed, str(verdict)
+
+    summary, run = assert_resumes(unbroken, config), Path(config.output)
+    assert losses(run) == same_losses(unbroken)
+    assert "without compilation" not in (run / "train.log").read_text()
+    assert lines(run, "step", "samples.jsonl")
+
+    # The export holds fp32 weights, where the run held the frozen ones in 16 bits.
+    assert evaluate(Trained(run))["val_loss"] == pytest.approx(summary["best"]["val_loss"], rel=2e-3)
+    options = {"out": tmp_path / "out.gif"} if config.task == "video" else {"max_new_tokens": 3}
+    answer = isotrain.load_model(run)(jobs.prompt(config), **options)
+    assert Path(answer).stat().st_size if config.task == "video" else isinstance(answer, str)
+
+    export(Trained(run, checkpoint="last"), tmp_path / "model")
+    files = [path.relative_to(run / "model") for path in (run / "model").rglob("*.safetensors")]
+    assert files and all((tmp_path / "model" / f).read_bytes() == (run / "model" / f).read_bytes() for f in files)
+
+
+def gradients_on(device, config):
+    config = config.model_copy(deep=True)
+    config.runtime.device = device
+    engine, work = start(config, randomise_zeros=True)
+    loss = engine.backward(work, 1.0).item()
+    return loss, {name: grad.cpu() for name, grad in reference.gradients(engine.model).items() if grad is not None}
+
+
+@pytest.mark.parametrize("name", TASKS + MODELS)
+def test_in_fp32_a_gpu_gives_the_gradients_of_a_cpu(name, jobs):
+    """Dropout masks, noise and fresh weights included."""
+    config = jobs(name)
+    (loss, gradients), (expected_loss, expected) = gradients_on("cuda", config), gradients_on("cpu", config)
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    reference.assert_same_gradients(gradients, expected)
+
+
+def verify_and_resume(to_verify, unbroken, stopped):
+    verdicts = verify_each(to_verify)
+    assert_resumes(unbroken, stopped)
+    return verdicts
+
+
+@pytest.mark.parametrize(
+    ("gpu", "settings"),
+    [("H100", [layout(3, 2)]), ("T4", [layout(2)]), ("H100", [layout(3), *OFFLOADED]), ("T4", [layout(0), *OFFLOADED])],
+    ids=["split", "stage2", "stage3-offloaded", "stage0-offloaded"],
+)
+def test_two_ranks(gpu, settings, jobs, card):
+    """Over NCCL if there are two GPUs. Otherwise the ranks share one, over gloo."""
+    card(gpu)
+    settings = f"train.precision={CARDS[gpu]}", *settings
+    names = [name for name in [*TASKS, "lora"] if name != "whisper" or layout(3, 2) not in settings]
+    unbroken, stopped = (jobs("gpt2", *settings, *SHORT_RUN) for _ in range(2))
+    configs = [jobs(name, *settings) for name in names]
+    verdicts = on_ranks(2, verify_and_resume, configs, unbroken, stopped, on_gpus=True)[0]
+    assert not {name: str(verdict) for name, verdict in zip(names, verdicts, strict=True) if not verdict.passed}
+    assert losses(stopped.output) == same_losses(unbroken)
+
+
+def test_a_run_on_a_gpu_is_evaluated_on_a_cpu_in_the_cpus_own_precision(jobs, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    config = jobs("lora", "train.precision=fp16", "train.steps=2")
+    isotrain.train(config)
+    on_cpu = ["runtime.device=cpu"]
+    for checkpoint in (None, "last"):
+        results = [
+            evaluate(Trained(Path(config.output), on_cpu + asked, checkpoint))
+            for asked in ([], ["train.precision=fp32"], ["train.precision=fp16"])
+        ]
+        assert results[0] == results[1] != results[2]
