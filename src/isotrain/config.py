@@ -105,7 +105,9 @@ class Model(Section):
     type: Name | None = None
     """In place of `name`: a model type such as `llama`, with fresh weights and no download."""
     revision: Name | None = None
-    """A branch, tag or commit on the hub."""
+    """A branch, tag or commit of `name` on the hub. Any hub name can also be [pinned](hub.md) as `NAME@REVISION`."""
+    commits: dict[Name, Name] = {}
+    """The [commit](hub.md#revisions) that each hub name stands for. The run fills this in, and keeps to it."""
     pretrained: bool = True
     """False takes the model's config and makes fresh weights."""
     start_from: Name | None = None

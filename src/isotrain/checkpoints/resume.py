@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoints.format import Checkpoint, Damaged, open_checkpoint, published
-from isotrain.config import Config, bytes_of, flattened
+from isotrain.config import Config, Model, bytes_of, flattened
 from isotrain.engine.schedule import rate_factor
 from isotrain.errors import UserError
+from isotrain.hub import hub_references, split_revision
 from isotrain.memory.forecast import Choice, Tier
 from isotrain.run.folder import RunFolder
 from isotrain.terminal import log
@@ -19,7 +20,7 @@ _WHAT = {"task", "seed", "model", "data", "train", "optimizer"}
 # The data is compared by content and the length in steps.
 _NOT_BY_VALUE = (
     *("data.train", "data.validation", "data.folder", "data.max_broken", "data.max_bad_rows", "data.columns"),
-    *("train.steps", "train.epochs", "model.trust_remote_code"),
+    *("train.steps", "train.epochs", "model.trust_remote_code", "model.commits"),
 )
 _FOLDERS = (
     *("model.name", "model.tokenizer", "model.lora.adapter", "model.start_from"),
@@ -102,11 +103,16 @@ def reuse_choices(config: Config, earlier: Earlier, device: str, processes: int)
 
 def check_same_run(config: Config, steps: int, data: Mapping[str, Any], earlier: Earlier) -> None:
     then, now = (dict(flattened(each.model_dump(include=_WHAT))) for each in (earlier.config, config))
+    for key in _same_hub_models(earlier.config.model, config.model):
+        now[key] = then[key]
     changes = [
         f"{key} was {then.get(key)!r}, and is {now.get(key)!r}"
         for key in then | now
         if then.get(key) != now.get(key) and not _excused(key, then.get(key), now.get(key))
     ]
+    for name, commit in earlier.config.model.commits.items():
+        if config.model.commits.get(name, commit) != commit:
+            changes.append(f"model.commits had {name} at {commit}, and has it at {config.model.commits[name]}")
     for split, content in data.items():
         if (old := earlier.summary["data"][split]) != content:
             changes.append(f"data.{split} was {_describe(old)}, and is {_describe(content)}")
@@ -125,6 +131,19 @@ def check_same_run(config: Config, steps: int, data: Mapping[str, Any], earlier:
         [f"To start there from this run's weights, also add model.start_from={checkpoint.path}"] if checkpoint else []
     )
     raise UserError(f"output: {config.output} holds another run: {'; '.join(changes)}.\n" + "\n".join(ways))
+
+
+def _same_hub_models(then: Model, now: Model) -> list[str]:
+    """The keys that name the same commit as before, perhaps by another revision."""
+    keys, references = [], hub_references(now)
+    for key, old in hub_references(then).items():
+        if (new := references.get(key)) is None or split_revision(old)[0] != split_revision(new)[0]:
+            continue
+        # A run that recorded no commit may be pinned afterwards. Its data and frozen weights are still checked.
+        unrecorded = old not in then.commits and "@" not in old
+        if unrecorded or (old in then.commits and then.commits[old] == now.commits.get(new)):
+            keys += [key, "model.revision"] if key == "model.name" else [key]
+    return keys
 
 
 def _excused(key: str, old: Any, new: Any) -> bool:

@@ -11,10 +11,12 @@ from isotrain.data.examples import Examples
 from isotrain.data.order import Order
 from isotrain.data.reading import HELD_OUT
 from isotrain.errors import UserError
+from isotrain.hub import Commits, hub_references
 from isotrain.memory.allocator import trim_heap
 from isotrain.parallel.files import share_folder
 from isotrain.parallel.world import World
 from isotrain.task import Task
+from isotrain.tasks import builtin_task
 from isotrain.terminal import log
 
 T = TypeVar("T")
@@ -52,9 +54,17 @@ def _warn_of_overlap(training: Examples, validation: Examples) -> None:
         )
 
 
+def open_task(config: Config, world: World) -> Task:
+    """The built-in task. With hub models rank 0 goes first, so that the others need not ask which commits they are."""
+    if not hub_references(config.model):
+        return builtin_task(config)
+    return _main_first(lambda: builtin_task(config), world, config.model.commits)
+
+
 def list_data(task: Task, config: Config, world: World) -> RunData:
     """No encoder runs yet. Also settles the run's length in the config, if it gave none."""
-    training, validation = load_examples(task, "train", world), load_examples(task, "validation", world)
+    training = load_examples(task, "train", world, config.model.commits)
+    validation = load_examples(task, "validation", world, config.model.commits)
     if training is None:
         raise UserError("data.train: required")
     order = Order(len(training), config.train.batch_size, config.seed, config.data.shuffle, training.mixture)
@@ -80,8 +90,11 @@ def prepare_data(data: RunData, world: World) -> None:
     trim_heap()
 
 
-def _main_first(work: Callable[[], T], world: World) -> T:
-    """Rank 0 goes first, and sends what it has put in the cache to the hosts that share no disk with it."""
+def _main_first(work: Callable[[], T], world: World, commits: Commits | None = None) -> T:
+    """Rank 0 goes first, and sends what it has put in the cache to the hosts that share no disk with it.
+
+    The other ranks also get what it has added to `commits`.
+    """
     results: list[T] = []
 
     def once() -> list[str]:
@@ -92,12 +105,14 @@ def _main_first(work: Callable[[], T], world: World) -> T:
 
     for key in world.on_main(once):
         share_folder(world, cache_folder() / key)
+    if commits is not None:
+        commits.update(world.on_main(lambda: commits))
     world.each(once)
     return results[0]
 
 
-def load_examples(task: Task, split: Split, world: World) -> Examples | None:
-    examples = _main_first(lambda: task.examples(split), world)
+def load_examples(task: Task, split: Split, world: World, commits: Commits | None = None) -> Examples | None:
+    examples = _main_first(lambda: task.examples(split), world, commits)
     identities = world.each(lambda: None if examples is None else (len(examples), examples.digest))
     if others := [rank for rank, identity in enumerate(identities) if identity != identities[0]]:
         raise UserError(

@@ -12,7 +12,7 @@ from isotrain.checkpoints.format import Checkpoint, Damaged, folder_name, open_c
 from isotrain.checkpoints.resume import check_same_run, find_earlier, locate, reuse_choices
 from isotrain.checkpoints.saver import Saver, check_room
 from isotrain.checkpoints.state import State, load_weights
-from isotrain.commands.data import RunData, list_data, prepare_data, space_evaluations
+from isotrain.commands.data import RunData, list_data, open_task, prepare_data, space_evaluations
 from isotrain.commands.plan import settle_memory, start_engine
 from isotrain.config import Config
 from isotrain.engine.engine import Engine
@@ -31,7 +31,6 @@ from isotrain.run.progress import StepProgress
 from isotrain.run.record import Record, describe_metrics, new_summary
 from isotrain.run.trackers import check_installed
 from isotrain.task import Task
-from isotrain.tasks import builtin_task
 from isotrain.terminal import log, working
 
 
@@ -44,9 +43,11 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
         RunFolder(config.output, world.is_main) as folder,
     ):
         world.on_main(folder.claim)
-        task = task or builtin_task(config)
-        data = list_data(task, config, world)
         earlier = world.on_main(lambda: find_earlier(folder))
+        if earlier is not None:  # the hub's branches may have moved since
+            config.model.commits = earlier.config.model.commits | config.model.commits
+        task = task or open_task(config, world)
+        data = list_data(task, config, world)
         chosen = None
         if earlier is not None:
             chosen = reuse_choices(config, earlier, "cuda" if uses_gpu(config) else "cpu", world.size)

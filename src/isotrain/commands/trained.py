@@ -33,7 +33,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 # What a trained model's commands can still honour. Any other override would be ignored, so it is refused.
 _OVERRIDABLE = (
     *("data.", "runtime.", "memory.offload=", "memory.offload_parts=", "memory.folder=", "seed=", "train.precision="),
-    *("model.trust_remote_code=", "model.name=", "model.encoder=", "model.text_encoder="),
+    *("model.trust_remote_code=", "model.name=", "model.revision=", "model.encoder=", "model.text_encoder="),
     *("eval.beams=", "eval.max_new_tokens="),
 )
 # The run may come from another kind of machine, and its author doesn't get to decide that code runs here.
@@ -81,8 +81,10 @@ class Trained:
 
     def _check_bases(self, model: Path) -> None:
         """Only a frozen part, which the model knows by name, can be looked for elsewhere."""
+        whole = ["config.json", "model_index.json", "base", "language_model/config.json"]
         own = {
-            "model.name=": ["config.json", "model_index.json", "base", "language_model/config.json"],
+            "model.name=": whole,
+            "model.revision=": whole,
             "model.encoder=": ["encoder"],
         }
         for prefix, places in own.items():

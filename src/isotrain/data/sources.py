@@ -16,6 +16,7 @@ from isotrain.data.store import file_digests
 from isotrain.data.streams import kind_of
 from isotrain.data.tables import arrow_rows, is_table, read_file
 from isotrain.errors import UserError, brief, suggest
+from isotrain.hub import hub_problem
 from isotrain.terminal import log
 
 _SPLIT_WORDS = {"train": {"train", "training"}, "validation": {"validation", "valid", "val", "dev", "eval"}}
@@ -134,7 +135,7 @@ def _hub_part(source: HubData, split: Split) -> Part:
     try:
         dataset = datasets.load_dataset(source.hub, source.subset, split=chosen, revision=source.revision)
     except Exception as error:  # the library has no common base class for a wrong name, subset, split or revision
-        raise UserError(f"data.{split}.hub: can't load {source.hub!r}: {brief(error)}") from None
+        raise UserError(f"data.{split}.hub: can't load {source.hub!r}: {hub_problem(error) or brief(error)}") from None
     name = f"{source.hub} ({chosen})"
     digest = content_key(chosen, file_digests([Path(file["filename"]) for file in dataset.cache_files]))
 

@@ -40,6 +40,6 @@ def _family(config: Config, exported: Path | None) -> str:
 
         if exported is not None:
             return "video" if (exported / "config.json").is_file() else "wan"
-        if config.model.name not in SIZES and is_pipeline(config.model.name):
+        if config.model.name not in (None, *SIZES) and is_pipeline(config.model):
             return "wan"
     return config.task

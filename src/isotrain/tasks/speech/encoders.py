@@ -18,9 +18,11 @@ from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, Wav2Vec2Fe
 from transformers.utils import cached_file
 
 from isotrain.data.store import model_digest
-from isotrain.errors import UserError, brief
+from isotrain.errors import UserError
+from isotrain.hub import Location, hub_problem
 from isotrain.randomness.dropout import drawing_from
 from isotrain.randomness.keys import derive, seeded
+from isotrain.tasks.stock import NO_HUB_KERNELS, drop_hub_kernels
 from isotrain.terminal import log
 
 # SpecAugment's vector. Checkpoints that were tuned for recognition often lack it.
@@ -32,28 +34,43 @@ class Hearing(ABC):
     """What an encoder makes of sound, known from its configs alone. A clip is filled up with silence to a whole number
     of `stride` frames, so that the projector leaves none out."""
 
-    def __init__(self, name: str, architecture: Any, stride: int, pad: bool) -> None:
-        self.name, self.architecture, self.stride, self.pad = name, architecture, stride, pad
+    def __init__(self, location: Location, architecture: Any, stride: int, pad: bool) -> None:
+        self.location, self.architecture, self.stride, self.pad = location, architecture, stride, pad
+        self.name = name = location.name
         self.width: int = architecture.hidden_size
         try:
-            self.extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-        except OSError:
+            self.extractor = AutoFeatureExtractor.from_pretrained(
+                name, revision=location.commit, trust_remote_code=False
+            )
+        except OSError as error:
+            if (problem := hub_problem(error)) is not None:
+                raise UserError(f"model.encoder: can't load the preprocessor config of {name}: {problem}") from None
             log.warning(f"model.encoder: {name} has no preprocessor config; taking its family's usual one, at 16 kHz.")
             self.extractor = self._usual_extractor()
         self.rate: int = self.extractor.sampling_rate
 
     def identity(self) -> list[object]:
-        return [model_digest(Path(cached_file(self.name, "config.json"))), self.stride, self.pad]
+        config_file = Path(cached_file(self.name, "config.json", revision=self.location.commit))
+        return [model_digest(config_file), self.stride, self.pad]
 
     def load(self) -> Any:
         """Weights keep the type that they are stored in."""
         try:
             with seeded(derive("audio encoder")):
-                network, report = self._class().from_pretrained(self.name, dtype="auto", output_loading_info=True)
+                network, report = self._class().from_pretrained(
+                    self.name,
+                    revision=self.location.commit,
+                    config=copy.deepcopy(self.architecture),
+                    dtype="auto",
+                    output_loading_info=True,
+                    trust_remote_code=False,
+                    **NO_HUB_KERNELS,
+                )
                 if _MASK_VECTOR in report["missing_keys"]:
                     nn.init.uniform_(network.masked_spec_embed)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise UserError(f"model.encoder: can't load the weights of {self.name}: {brief(error)}") from None
+            problem = self.location.explain(error)
+            raise UserError(f"model.encoder: can't load the weights of {self.name}: {problem}") from None
         if missing := set(report["missing_keys"]) - {_MASK_VECTOR}:
             raise UserError(f"model.encoder: {self.name} lacks {min(missing)}")
         return self._encoder_of(network)
@@ -97,10 +114,12 @@ class Hearing(ABC):
 
 
 class _Whisper(Hearing):
-    def __init__(self, name: str, architecture: Any, stride: int, pad: bool) -> None:
-        super().__init__(name, architecture, stride, pad)
+    def __init__(self, location: Location, architecture: Any, stride: int, pad: bool) -> None:
+        super().__init__(location, architecture, stride, pad)
         if (bins := self.extractor.feature_size) != architecture.num_mel_bins:
-            raise UserError(f"model.encoder: {name} takes {architecture.num_mel_bins} mel bins, but extracts {bins}")
+            raise UserError(
+                f"model.encoder: {self.name} takes {architecture.num_mel_bins} mel bins, but extracts {bins}"
+            )
         self._samples_per_frame, self._window = 2 * self.extractor.hop_length, architecture.max_source_positions
 
     def _usual_extractor(self) -> Any:
@@ -146,12 +165,12 @@ class _Whisper(Hearing):
 class _Waveform(Hearing):
     """wav2vec2, HuBERT and WavLM."""
 
-    def __init__(self, name: str, architecture: Any, stride: int, pad: bool) -> None:
-        super().__init__(name, architecture, stride, pad)
+    def __init__(self, location: Location, architecture: Any, stride: int, pad: bool) -> None:
+        super().__init__(location, architecture, stride, pad)
         if pad:
             raise UserError(f"model.pad_audio: {architecture.model_type} has no window to pad to; only Whisper has")
         if getattr(architecture, "add_adapter", False):
-            raise UserError(f"model.encoder: {name} has add_adapter, whose frame rate changes with LayerDrop")
+            raise UserError(f"model.encoder: {self.name} has add_adapter, whose frame rate changes with LayerDrop")
         self._reach, self._hop = 1, 1
         for kernel, step in zip(architecture.conv_kernel, architecture.conv_stride, strict=True):
             self._reach, self._hop = self._reach + (kernel - 1) * self._hop, self._hop * step
@@ -181,14 +200,16 @@ class _Waveform(Hearing):
 _FAMILIES: dict[str, type[Hearing]] = {"whisper": _Whisper} | dict.fromkeys(["wavlm", "hubert", "wav2vec2"], _Waveform)
 
 
-def open_encoder(name: str, stride: int, pad: bool) -> Hearing:
+def open_encoder(location: Location, stride: int, pad: bool) -> Hearing:
+    name = location.name
     try:
-        architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        architecture = AutoConfig.from_pretrained(name, revision=location.commit, trust_remote_code=False)
     except Exception as error:  # the hub's errors, JSON's, and each config class's own
-        raise UserError(f"model.encoder: can't load {name}: {brief(error)}") from None
+        raise UserError(f"model.encoder: can't load {name}: {location.explain(error)}") from None
     if architecture.model_type not in _FAMILIES:
         raise UserError(f"model.encoder: {name} is {architecture.model_type}; expected one of {', '.join(_FAMILIES)}")
-    return _FAMILIES[architecture.model_type](name, architecture, stride, pad)
+    drop_hub_kernels(architecture, "model.encoder")
+    return _FAMILIES[architecture.model_type](location, architecture, stride, pad)
 
 
 class TrainedEncoder(nn.Module):

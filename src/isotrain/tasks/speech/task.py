@@ -16,6 +16,7 @@ from isotrain.data.audio import read_audio
 from isotrain.data.examples import Draw, Examples
 from isotrain.data.media import Media, naming
 from isotrain.errors import UserError
+from isotrain.hub import locate
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.task import Rehearse
 from isotrain.tasks.builtin import Decoding, on_device, refuse_changed
@@ -54,7 +55,8 @@ class SpeechTask(Transcriber):
             self.text = TextTask(config)
         self._tunes_language = settings.lora is not None or _LANGUAGE_MODEL in settings.unfreeze
         stride = 1 if settings.projector == "qformer" else settings.projector_stride
-        hearing = open_encoder(str(settings.encoder), stride, settings.pad_audio)
+        location = locate(str(settings.encoder), "model.encoder", settings.commits)
+        hearing = open_encoder(location, stride, settings.pad_audio)
         frozen = None if _ENCODER in settings.unfreeze else FrozenEncoder(hearing, config)
         # A sample's length is checked later, with its audio.
         words = Encoder(self.text.tokenizer, Data(max_length=sys.maxsize), self.text.vocabulary)

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.utils import is_ninja_available, is_torch_cuda_available
 
 from isotrain.config import Model
-from isotrain.errors import UserError, brief, suggest
+from isotrain.errors import UserError, suggest
+from isotrain.hub import locate_model
+from isotrain.tasks.stock import drop_hub_kernels
 
 
 def configured(settings: Model) -> Any:
@@ -18,7 +21,9 @@ def configured(settings: Model) -> Any:
             raise UserError(f"model.overrides.{name}: {stock.model_type} has no such setting{suggest(name, known)}")
     if getattr(stock, "quantization_config", None):
         raise UserError(f"model.name: {settings.name} is quantised; train its unquantised version")
-    return _with_overrides(stock, settings) if settings.overrides else stock
+    architecture = _with_overrides(stock, settings) if settings.overrides else stock
+    drop_hub_kernels(architecture, "model.name")
+    return architecture
 
 
 def load_architecture(settings: Model) -> Any:
@@ -32,6 +37,10 @@ def load_architecture(settings: Model) -> Any:
         raise UserError(f"{key}: {name} is not a causal language model")
     if getattr(architecture, "is_decoder", None) is False and architecture.model_type.endswith(("bert", "berta")):
         raise UserError(f"{key}: {architecture.model_type} sees ahead unless model.overrides.is_decoder is true")
+    # Its layers fetch one as they are built, whatever `use_kernels` says.
+    fetches_kernel = architecture.model_type == "rwkv" and is_torch_cuda_available() and is_ninja_available()
+    if fetches_kernel and not settings.trust_remote_code:
+        raise UserError(f"{key}: RWKV downloads a CUDA kernel from the hub; model.trust_remote_code=true runs it")
     return architecture
 
 
@@ -49,19 +58,19 @@ def _stock_config(settings: Model) -> Any:
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
         base = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8")).get("base_model_name_or_path")
         raise UserError(f"model.name: {name} is an adapter; set it as model.lora.adapter, with model.name={base}")
-    if not folder.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+    if not folder.exists() and (name.startswith(("/", ".", "~")) or name.partition("@")[0].count("/") > 1):
         raise UserError(f"model.name: no such folder: {name}")
+    hint = f"; for fresh weights, write model.type={name}" if name in CONFIG_MAPPING else ""
+    location = locate_model(settings, hint)
     try:
         return AutoConfig.from_pretrained(
-            name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+            location.name, revision=location.commit, trust_remote_code=settings.trust_remote_code
         )
     except Exception as error:  # the hub's errors, JSON's, and each config class's own
         if "trust_remote_code" in str(error):
             raise UserError(f"model.name: {name} brings its own code; model.trust_remote_code=true runs it") from None
-        place = "the folder" if folder.exists() else "no folder has that name, and the hub can't serve"
-        problem = f"can't load a model from {place} {name}" if folder.exists() else f"{place} {name!r}"
-        hint = f"; for fresh weights, write model.type={name}" if name in CONFIG_MAPPING else ""
-        raise UserError(f"model.name: {problem} ({brief(error)}){hint}") from None
+        place = "the folder" if folder.exists() else "the hub's"
+        raise UserError(f"model.name: can't load a model from {place} {name} ({location.explain(error)})") from None
 
 
 def _with_overrides(stock: Any, settings: Model) -> Any:

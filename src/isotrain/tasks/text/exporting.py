@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.config import Config, Lora, Model
+from isotrain.hub import Location, locate_model
 from isotrain.tasks.notes import read_notes
 
 # An adapter for a model with fresh weights carries that model in this subfolder.
@@ -42,8 +43,8 @@ def write_weights(network: Any, adapted: Any, weights: dict[str, Tensor], config
 def _write_adapter(adapted: Any, weights: dict[str, Tensor], config: Config, folder: Path) -> None:
     own_base = Path(config.output).expanduser().absolute() / "model" / BASE
     settings = adapted.peft_config["default"]
-    settings.base_model_name_or_path = config.model.name if config.model.pretrained else str(own_base)
-    settings.revision = config.model.revision if config.model.pretrained else None
+    base = locate_model(config.model) if config.model.pretrained else Location(str(own_base))
+    settings.base_model_name_or_path, settings.revision = base.name, base.commit
     state = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
     adapted.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
 
@@ -75,7 +76,7 @@ def trains_embeddings(settings: Lora) -> bool:
 def point_at(config: Config, folder: Path) -> str:
     """Make the config name the model that was exported to `folder`. Returns the schema that it was trained on."""
     trained = config.model
-    model = Model(name=str(folder), tokenizer=str(folder), freeze=trained.freeze)
+    model = Model(name=str(folder), tokenizer=str(folder), freeze=trained.freeze, commits=trained.commits)
     model.trust_remote_code = trained.trust_remote_code
     if (folder / _ADAPTER_CONFIG).is_file():
         model.lora = Lora(adapter=str(folder))

@@ -10,19 +10,21 @@ from safetensors import SafetensorError
 
 from isotrain.config import Lora
 from isotrain.errors import UserError, brief, suggest
+from isotrain.hub import Commits, Location, hub_problem, locate
 from isotrain.randomness.keys import derive, seeded
 
 _DEFAULT_RANK = 8
+_KEY = "model.lora.adapter"
 
 
-def resolve_lora(settings: Lora) -> Lora:
+def resolve_lora(settings: Lora, commits: Commits) -> Lora:
     """Every setting filled in, from the defaults or from the adapter, which a given setting must not contradict."""
     if settings.adapter is None:
         rank = settings.rank or _DEFAULT_RANK
         return Lora(
             rank=rank, alpha=settings.alpha or 2 * rank, dropout=settings.dropout or 0, targets=settings.targets
         )
-    stored = _stored_config(settings.adapter)
+    stored = _stored_config(locate(settings.adapter, _KEY, commits))
     targets = None if isinstance(stored.target_modules, str) else sorted(stored.target_modules or []) or None
     return agreeing(
         settings, Lora(rank=stored.r, alpha=stored.lora_alpha, dropout=stored.lora_dropout, targets=targets)
@@ -38,29 +40,31 @@ def agreeing(settings: Lora, stored: Lora) -> Lora:
     return stored.model_copy(update={"dropout": dropout, "adapter": settings.adapter})
 
 
-def _stored_config(adapter: str) -> Any:
+def _stored_config(adapter: Location) -> Any:
     try:
-        stored = PeftConfig.from_pretrained(adapter)
+        stored = PeftConfig.from_pretrained(adapter.name, revision=adapter.commit)
     except (OSError, ValueError, TypeError, KeyError) as error:
-        raise UserError(f"model.lora.adapter: can't load {adapter}: {brief(error)}") from None
+        raise UserError(f"model.lora.adapter: can't load {adapter.name}: {adapter.explain(error)}") from None
     if not isinstance(stored, LoraConfig) or getattr(stored, "alora_invocation_tokens", None):
-        raise UserError(f"model.lora.adapter: {adapter} is not an ordinary LoRA adapter")
+        raise UserError(f"model.lora.adapter: {adapter.name} is not an ordinary LoRA adapter")
     return stored
 
 
 def add_adapter(
     network: Any,
     settings: Lora,
+    commits: Commits,
     trained_tokens: list[int],
     seed: int,
     task_type: str | None = "CAUSAL_LM",
     excluded: str | None = None,
 ) -> Any:
     """Put LoRA layers into `network`. The rows of `trained_tokens` in its embedding and output layer train too."""
-    if settings.adapter is not None and next(network.parameters()).is_meta:  # for the forecast
-        return get_peft_model(network, replace(_stored_config(settings.adapter), inference_mode=False))
     if settings.adapter is not None:
-        return _continue_adapter(network, settings, trained_tokens)
+        adapter = locate(settings.adapter, _KEY, commits)
+        if next(network.parameters()).is_meta:  # for the forecast
+            return get_peft_model(network, replace(_stored_config(adapter), inference_mode=False))
+        return _continue_adapter(network, adapter, settings, trained_tokens)
     names = {module: name for name, module in network.named_modules()}
     for target in settings.targets or []:
         if not any(f".{name}".endswith(f".{target}") for name in names.values()):
@@ -104,18 +108,21 @@ def _raise_to_fp32(adapted: Any) -> None:
             parameter.data = parameter.data.float()
 
 
-def _continue_adapter(network: Any, settings: Lora, trained_tokens: list[int]) -> Any:
-    assert settings.adapter is not None
-    config = _stored_config(settings.adapter)
+def _continue_adapter(network: Any, adapter: Location, settings: Lora, trained_tokens: list[int]) -> Any:
+    config = _stored_config(adapter)
     config.lora_dropout = settings.dropout
     if trained_tokens and not (config.trainable_token_indices or config.modules_to_save):
         raise UserError("model.new_tokens: the adapter trains no embeddings; merge it and start a new one")
+    # PEFT would read the file onto GPU 0, and so open a context there from every rank.
+    options = {"revision": adapter.commit, "is_trainable": True, "torch_device": "cpu"}
     try:
-        adapted = PeftModel.from_pretrained(network, settings.adapter, config=config, is_trainable=True)
+        adapted = PeftModel.from_pretrained(network, adapter.name, config=config, **options)
         _raise_to_fp32(adapted)
         # Again: the first time, a 16-bit base may have rounded them, and nothing said what was missing.
-        report = adapted.load_adapter(settings.adapter, "default", is_trainable=True, torch_device="cpu")
+        report = adapted.load_adapter(adapter.name, "default", **options)
     except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
+        if (problem := hub_problem(error)) is not None:
+            raise UserError(f"model.lora.adapter: can't load {settings.adapter}: {problem}") from None
         raise UserError(f"model.lora.adapter: {settings.adapter} doesn't fit the model: {brief(error)}") from None
     if wrong := [*report.missing_keys, *report.unexpected_keys]:
         raise UserError(f"model.lora.adapter: {settings.adapter} and the model disagree about {wrong[0]}")

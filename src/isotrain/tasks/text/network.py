@@ -8,10 +8,12 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from isotrain.config import Model
 from isotrain.errors import UserError, brief
+from isotrain.hub import locate_model
+from isotrain.tasks.stock import NO_HUB_KERNELS
 from isotrain.terminal import log
 
 
@@ -23,30 +25,42 @@ def build_network(architecture: Any, settings: Model, empty: bool = False, auto:
         options["attn_implementation"] = "eager"  # sdpa has no soft cap
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False
+    pinned = {"code_revision": locate_model(settings).commit} if _fetches_own_code(architecture, settings, auto) else {}
     try:
         with init_empty_weights(include_buffers=False):
-            skeleton = auto.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
+            skeleton = auto.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options, **pinned)
     except (ValueError, AssertionError, TypeError, KeyError, ZeroDivisionError) as error:
         raise UserError(f"model.overrides: {architecture.model_type} can't be built so: {brief(error)}") from None
     skeleton.tie_weights()
     return _load(auto, architecture, settings, options, skeleton) if settings.pretrained and not empty else skeleton
 
 
+def _fetches_own_code(architecture: Any, settings: Model, auto: Any) -> bool:
+    """Whether `from_config` will get the class from the model's repository. Only then does it take a revision."""
+    reference = getattr(architecture, "auto_map", {}).get(auto.__name__)
+    if not settings.trust_remote_code or reference is None or "--" in reference:  # that names another repository
+        return False
+    registered = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
+    return registered is None or registered.__module__.startswith("transformers.")
+
+
 def _load(auto: Any, architecture: Any, settings: Model, options: dict[str, Any], skeleton: nn.Module) -> Any:
     """Weights keep the type that they are stored in, as views of their file, until each is put in its place."""
     architecture.dtype = None
+    location = locate_model(settings)
     try:
         network, report = auto.from_pretrained(
-            settings.name,
+            location.name,
             config=architecture,
-            revision=settings.revision,
+            revision=location.commit,
             dtype="auto",
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are reported below, with their names
+            **NO_HUB_KERNELS,
             **options,
         )
     except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"model.name: can't load the weights of {settings.name}: {brief(error)}") from None
+        raise UserError(f"model.name: can't load the weights of {settings.name}: {location.explain(error)}") from None
     mismatched = [entry[0] if isinstance(entry, tuple) else entry for entry in report["mismatched_keys"]]
     for problem, names in [("lacks", report["missing_keys"]), ("has another shape for", mismatched)]:
         if names:

@@ -52,7 +52,7 @@ class TextTask(BuiltinTask):
         if settings.lora is not None:
             from isotrain.tasks.text.lora import resolve_lora  # PEFT takes seconds to import
 
-            settings.lora = resolve_lora(settings.lora)
+            settings.lora = resolve_lora(settings.lora, settings.commits)
         self.architecture = load_architecture(settings)
         self.tokenizer = load_tokenizer(config)
         if settings.type is not None:
@@ -156,7 +156,9 @@ class TextTask(BuiltinTask):
             # A base model that never stopped at this token may be unable to, with its output layer frozen.
             if self.schema == "chat" and not settings.lora.adapter and end_of_turn not in (None, *stop_tokens(network)):
                 trained.append(end_of_turn)
-            self._adapted = add_adapter(network, settings.lora, sorted(set(trained)), self.config.seed)
+            self._adapted = add_adapter(
+                network, settings.lora, settings.commits, sorted(set(trained)), self.config.seed
+            )
         set_stop_tokens(network, [self.tokenizer.eos_token_id if end_of_turn is None else end_of_turn])
         return LanguageModel(network, self.router_loss)
 

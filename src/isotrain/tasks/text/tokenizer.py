@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from isotrain.config import Config, RandomTokens
 from isotrain.data.cache import content_key
 from isotrain.errors import UserError, brief
+from isotrain.hub import locate, model_reference
 
 # For models without a template. Replies end with the model's own EOS, so there is no new token to learn.
 DEFAULT_CHAT_TEMPLATE = (
@@ -48,21 +49,24 @@ def load_tokenizer(config: Config) -> Any:
 def _load(config: Config) -> Any:
     settings = config.model
     adapter = settings.lora and settings.lora.adapter
-    key, name, revision = "model.name", settings.name, settings.revision
+    key, name = "model.name", settings.name and model_reference(settings)
     if settings.tokenizer is not None:
-        key, name, revision = "model.tokenizer", settings.tokenizer, None
+        key, name = "model.tokenizer", settings.tokenizer
     elif adapter and (Path(adapter) / "tokenizer_config.json").is_file():
-        key, name, revision = "model.lora.adapter", adapter, None
+        key, name = "model.lora.adapter", adapter
     if name is None:
         return byte_tokenizer()
+    location = locate(name, key, settings.commits)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=settings.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            location.name, revision=location.commit, trust_remote_code=settings.trust_remote_code
+        )
         # Where its files are missing, transformers may return a tokenizer that knows only its special tokens.
         if set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids) and len(tokenizer) > 16:
             return tokenizer
-        problem = "it has no vocabulary"
+        problem = location.explain(FileNotFoundError("it has no vocabulary"))
     except Exception as error:  # the type depends on the tokenizer class that was guessed
-        problem = brief(error)
+        problem = location.explain(error)
     if key == "model.name" and isinstance(config.data.train, RandomTokens):
         return byte_tokenizer()
     raise UserError(f"{key}: can't load a tokenizer from {name} ({problem}); model.tokenizer can name another")

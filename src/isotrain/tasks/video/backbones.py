@@ -13,7 +13,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from isotrain.config import Model
-from isotrain.errors import UserError, brief, suggest
+from isotrain.errors import UserError, suggest
+from isotrain.hub import locate_model
 from isotrain.models import DiT, STDiT3
 from isotrain.models.pretrained import Pretrained, stored_config, stored_weights
 from isotrain.tasks.video.buckets import Shape
@@ -76,10 +77,11 @@ class Backbone(ABC):
         if not self._settings.pretrained:
             return network
         name, own = str(self._settings.name), network.state_dict()
+        location = locate_model(self._settings)
         try:
-            stored = stored_weights(name, self._settings.revision, self.weights_file)
+            stored = stored_weights(location.name, location.commit, self.weights_file)
         except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise UserError(f"model.name: can't load the weights of {name}: {brief(error)}") from None
+            raise UserError(f"model.name: can't load the weights of {name}: {location.explain(error)}") from None
         for key, tensor in own.items():
             if key not in stored or stored[key].shape != tensor.shape:
                 problem = "has another shape for" if key in stored else "lacks"
@@ -214,7 +216,7 @@ def open_backbone(settings: Model, caption_drop: float | None) -> Backbone:
     if settings.name in SIZES:
         settings.type, settings.name, settings.pretrained = settings.name, None, False
     if settings.name is not None:
-        values = _stored(settings.name, settings.revision)
+        values = _stored(settings)
         if (backbone := _BACKBONES.get(str(values.get("model_type")))) is None:
             raise UserError(f"model.name: {settings.name} is {values.get('model_type')}; expected STDiT3 or DiT")
     elif settings.type in SIZES:
@@ -231,9 +233,15 @@ def open_backbone(settings: Model, caption_drop: float | None) -> Backbone:
     return backbone(settings, values)
 
 
-def _stored(name: str, revision: str | None) -> dict[str, Any]:
+def size_hint(name: str) -> str:
+    """A misspelt size, such as DiT-S/3, looks like a hub name."""
+    return "" if Path(name).is_dir() else suggest(name, SIZES)
+
+
+def _stored(settings: Model) -> dict[str, Any]:
+    hint = size_hint(name := str(settings.name))
+    location = locate_model(settings, hint)
     try:
-        return stored_config(name, revision)
+        return stored_config(location.name, location.commit)
     except (OSError, ValueError, AttributeError) as error:
-        hint = "" if Path(name).is_dir() else suggest(name, SIZES)
-        raise UserError(f"model.name: can't load a model from {name} ({brief(error)}){hint}") from None
+        raise UserError(f"model.name: can't load a model from {name} ({location.explain(error)}){hint}") from None

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file
 
 from isotrain.config import Config, bytes_of
 from isotrain.data.store import model_digest
-from isotrain.errors import UserError, brief
+from isotrain.errors import UserError
+from isotrain.hub import locate
 from isotrain.parallel.world import own_device
+from isotrain.tasks.stock import NO_HUB_KERNELS, drop_hub_kernels
 
 _CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 _CLASSES |= {"clip": "CLIPTextModel", "clip_text_model": "CLIPTextModel"}
@@ -36,17 +38,25 @@ class CaptionEncoder:
         """`subfolders` are those of the model and of its tokenizer, in a pipeline."""
         self._name, self._subfolder, self._clean = name, subfolders[0], clean
         self._device, self._cap = own_device(config), bytes_of(config.memory.cap)
+        self._location = location = locate(name, "model.text_encoder", config.model.commits)
+        options = {"revision": location.commit, "trust_remote_code": False}
         try:
-            self.config_file = Path(cached_file(name, "config.json", subfolder=self._subfolder))
-            architecture = AutoConfig.from_pretrained(name, subfolder=self._subfolder, trust_remote_code=False)
-            self._tokenizer = AutoTokenizer.from_pretrained(name, subfolder=subfolders[1], trust_remote_code=False)
+            file = cached_file(location.name, "config.json", subfolder=self._subfolder, revision=location.commit)
+            self.config_file = Path(file)
+            architecture = AutoConfig.from_pretrained(location.name, subfolder=self._subfolder, **options)
+            # A pipeline's tokenizer has no config.json beside it. Offline, looking for one would be an error.
+            beside = PreTrainedConfig() if subfolders[1] else architecture
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                location.name, subfolder=subfolders[1], config=beside, **options
+            )
         except Exception as error:  # the hub's errors, JSON's, and each class's own
-            raise UserError(f"model.text_encoder: can't load {name}: {brief(error)}") from None
+            raise UserError(f"model.text_encoder: can't load {name}: {location.explain(error)}") from None
         if architecture.model_type not in _CLASSES:
             raise UserError(f"model.text_encoder: {name} is {architecture.model_type}; expected a T5 or CLIP model")
         if not set(self._tokenizer.get_vocab().values()) - set(self._tokenizer.all_special_ids):
             raise UserError(f"model.text_encoder: {name} has no tokenizer files")
         self._class = _CLASSES[architecture.model_type]
+        drop_hub_kernels(architecture, "model.text_encoder")
         text = getattr(architecture, "text_config", architecture)
         self._architecture = text
         self.width: int = text.hidden_size
@@ -79,10 +89,17 @@ class CaptionEncoder:
                 return
             try:
                 network, report = getattr(transformers, self._class).from_pretrained(
-                    self._name, subfolder=self._subfolder, dtype=torch.float32, output_loading_info=True
+                    self._location.name,
+                    revision=self._location.commit,
+                    subfolder=self._subfolder,
+                    config=copy.deepcopy(self._architecture),
+                    dtype=torch.float32,
+                    output_loading_info=True,
+                    **NO_HUB_KERNELS,
                 )
             except (OSError, ValueError, RuntimeError) as error:
-                raise UserError(f"model.text_encoder: can't load {self._name}: {brief(error)}") from None
+                problem = self._location.explain(error)
+                raise UserError(f"model.text_encoder: can't load {self._name}: {problem}") from None
             if report["missing_keys"]:
                 raise UserError(f"model.text_encoder: {self._name} lacks {min(report['missing_keys'])}")
             if self._device.type == "cuda":

@@ -11,7 +11,8 @@ from transformers.utils import cached_file
 
 from isotrain import config
 from isotrain.data.store import model_digest
-from isotrain.errors import UserError, brief
+from isotrain.errors import UserError
+from isotrain.hub import Commits, Location, locate
 from isotrain.tasks.video.buckets import Shape
 
 _VIDEO_CLASSES = ["AutoencoderKLWan", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"]
@@ -63,11 +64,12 @@ def _signed(pixels: Tensor) -> Tensor:
 class Autoencoder(Compressor):
     """The cache keeps the normalised mean and deviation of a VAE, and the quantised vectors of a VQ-VAE."""
 
-    def __init__(self, settings: config.Compressor, device: torch.device) -> None:
+    def __init__(self, settings: config.Compressor, device: torch.device, commits: Commits) -> None:
         import diffusers  # slow to import
 
         self._name, self._device, self._quantised = settings.name, device, settings.type == "vqvae"
-        self._subfolder, self.config_file, stored = _find(str(settings.name))
+        self._location = locate(str(settings.name), "model.compressor.name", commits)
+        self._subfolder, self.config_file, stored = _find(self._location)
         if (kind := stored.get("_class_name")) not in _CLASSES[settings.type]:
             known = "; ".join(f"{each} takes {', '.join(classes)}" for each, classes in _CLASSES.items())
             raise UserError(f"model.compressor: {settings.name} holds {kind or 'no class of diffusers'}, but {known}")
@@ -98,10 +100,14 @@ class Autoencoder(Compressor):
                 return
             try:
                 network, report = self._class.from_pretrained(
-                    self._name, subfolder=self._subfolder, output_loading_info=True
+                    self._location.name,
+                    revision=self._location.commit,
+                    subfolder=self._subfolder,
+                    output_loading_info=True,
                 )
             except (OSError, ValueError, RuntimeError) as error:
-                raise UserError(f"model.compressor.name: can't load {self._name}: {brief(error)}") from None
+                problem = self._location.explain(error)
+                raise UserError(f"model.compressor.name: can't load {self._name}: {problem}") from None
             if report["missing_keys"]:
                 raise UserError(f"model.compressor.name: {self._name} lacks {min(report['missing_keys'])}")
             self._network = network.to(self._device).eval()
@@ -149,19 +155,19 @@ class Autoencoder(Compressor):
             return function(clip[None].contiguous())[0]
 
 
-def open_compressor(settings: config.Compressor, device: torch.device) -> Compressor:
-    return Compressor() if settings.type == "raw" else Autoencoder(settings, device)
+def open_compressor(settings: config.Compressor, device: torch.device, commits: Commits) -> Compressor:
+    return Compressor() if settings.type == "raw" else Autoencoder(settings, device, commits)
 
 
-def _find(name: str) -> tuple[str, Path, dict[str, Any]]:
+def _find(location: Location) -> tuple[str, Path, dict[str, Any]]:
     """The autoencoder's config: at the top, or in a pipeline's subfolder."""
-    problems = []
+    name, problems = location.name, []
     for subfolder in ("", "vae", "vqvae"):
         try:
-            if (file := cached_file(name, "config.json", subfolder=subfolder)) is not None:
+            if (file := cached_file(name, "config.json", subfolder=subfolder, revision=location.commit)) is not None:
                 return subfolder, Path(file), json.loads(Path(file).read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
-            problems.append(brief(error))
+            problems.append(location.explain(error))
     raise UserError(f"model.compressor.name: can't load {name}: {next(iter(problems), 'it has no config.json')}")
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from isotrain.config import Config, Model
+from isotrain.hub import hub_references
 from isotrain.tasks.notes import read_notes
 
 _COMPRESSOR, _TEXT_ENCODER = "compressor", "text_encoder"
@@ -44,3 +45,6 @@ def take_encoders(config: Config, folder: Path) -> None:
         own.compressor = trained.compressor
         if own.compressor is not None and (folder / _COMPRESSOR).is_dir():
             own.compressor.name = str(folder / _COMPRESSOR)
+    for name in hub_references(own).values():
+        if name in trained.commits:
+            own.commits.setdefault(name, trained.commits[name])

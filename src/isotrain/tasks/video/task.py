@@ -63,7 +63,7 @@ class VideoTask(BuiltinTask):
             take_encoders(config, Path(settings.name))
         backbone = open_backbone(settings, settings.diffusion.caption_drop if settings.diffusion else None)
         settings.compressor = settings.compressor or Compressor()
-        return Setup(config, backbone, open_compressor(settings.compressor, own_device(config)))
+        return Setup(config, backbone, open_compressor(settings.compressor, own_device(config), settings.commits))
 
     def _choose_text_encoder(self, listing: Listing, split: Split) -> None:
         settings = self.config.model

@@ -16,7 +16,8 @@ from isotrain.data.audio import read_audio
 from isotrain.data.examples import Draw, Examples
 from isotrain.data.media import Media, naming
 from isotrain.data.rows import BadRow
-from isotrain.errors import UserError, brief
+from isotrain.errors import UserError
+from isotrain.hub import locate, locate_model
 from isotrain.tasks.builtin import Decoding, on_device, refuse_changed
 from isotrain.tasks.notes import read_notes, write_notes
 from isotrain.tasks.speech.encoders import open_encoder
@@ -44,23 +45,23 @@ class WhisperTask(Transcriber):
         if exported is not None:
             exporting.point_at(config, exported)
         settings = config.model
-        refuse_changed(config, f"{_IDLE} model.pretrained model.revision runtime.fast_path", "Whisper itself")
-        self.architecture, name = configured(settings), str(settings.name)
+        refuse_changed(config, f"{_IDLE} model.pretrained runtime.fast_path", "Whisper itself")
+        self.architecture, location = configured(settings), locate_model(settings)
         if config.data.overlong == "truncate" or (config.data.max_length or 0) > self.architecture.max_target_positions:
             raise UserError("data.overlong, data.max_length: a transcript must fit the decoder whole")
         if settings.lora is not None:
             from isotrain.tasks.text.lora import resolve_lora  # PEFT takes seconds to import
 
-            settings.lora = resolve_lora(settings.lora)
+            settings.lora = resolve_lora(settings.lora, settings.commits)
+        words = locate(settings.tokenizer, "model.tokenizer", settings.commits) if settings.tokenizer else location
         try:
-            tokenizer = AutoTokenizer.from_pretrained(settings.tokenizer or name, trust_remote_code=False)
-            generation = GenerationConfig.from_pretrained(name)
+            tokenizer = AutoTokenizer.from_pretrained(words.name, revision=words.commit, trust_remote_code=False)
+            generation = GenerationConfig.from_pretrained(location.name, revision=location.commit)
             generation.no_timestamps_token_id  # noqa: B018
         except (OSError, ValueError, AttributeError) as error:
-            raise UserError(
-                f"model.name: {name} lacks Whisper's tokenizer or generation config ({brief(error)})"
-            ) from None
-        hearing = open_encoder(name, stride=1, pad=True)
+            problem = f"lacks Whisper's tokenizer or generation config ({location.explain(error)})"
+            raise UserError(f"model.name: {settings.name} {problem}") from None
+        hearing = open_encoder(location, stride=1, pad=True)
         self._freezes_encoder = any(fnmatchcase(".network.model.encoder.", f"*.{each}.*") for each in settings.freeze)
         as_stored = not settings.overrides and settings.start_from is None and exported is None
         frozen = FrozenEncoder(hearing, config) if self._freezes_encoder and as_stored else None
@@ -117,7 +118,7 @@ class WhisperTask(Transcriber):
             from isotrain.tasks.text.lora import add_adapter
 
             excluded = r"model\.encoder\..*" if self._freezes_encoder else None
-            self._adapted = add_adapter(network, settings.lora, [], self.config.seed, None, excluded)
+            self._adapted = add_adapter(network, settings.lora, settings.commits, [], self.config.seed, None, excluded)
         return WhisperModule(network, self.scribe.tokenizer, self.config.eval.beams)
 
     def skeleton(self) -> WhisperModule:

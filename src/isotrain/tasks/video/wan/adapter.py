@@ -24,7 +24,7 @@ def _file(adapter: str) -> Path:
 
 def resolve(settings: Lora) -> Lora:
     if settings.adapter is None:
-        return resolve_lora(settings.model_copy(update={"targets": settings.targets or _ATTENTION}))
+        return resolve_lora(settings.model_copy(update={"targets": settings.targets or _ATTENTION}), commits={})
     try:
         with safe_open(_file(settings.adapter), "pt") as file:
             noted = json.loads(file.metadata()["lora_adapter_metadata"])
@@ -40,7 +40,7 @@ def resolve(settings: Lora) -> Lora:
 
 
 def adapt(network: Any, settings: Lora, seed: int) -> None:
-    add_adapter(network, settings.model_copy(update={"adapter": None}), [], seed, task_type=None)
+    add_adapter(network, settings.model_copy(update={"adapter": None}), {}, [], seed, task_type=None)
     trained = {_stored_name(name): p for name, p in network.named_parameters() if p.requires_grad}
     if settings.adapter is None or next(iter(trained.values())).is_meta:
         return

@@ -6,28 +6,36 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import save_torch_state_dict, snapshot_download
+from huggingface_hub import save_torch_state_dict, snapshot_download, try_to_load_from_cache
 from torch import Tensor
 from transformers.utils import cached_file
 
 from isotrain.config import Model
-from isotrain.errors import UserError, brief
+from isotrain.errors import UserError
+from isotrain.hub import hub_problem, locate_model, model_reference
+from isotrain.tasks.video.backbones import size_hint
 from isotrain.tasks.video.exporting import link_or_copy
 
 INDEX, WEIGHTS = "model_index.json", "diffusion_pytorch_model"
 _FROZEN_PARTS = ("scheduler", "text_encoder", "tokenizer", "vae")
 
 
-def is_pipeline(name: str | None) -> bool:
+def is_pipeline(settings: Model) -> bool:
+    location = locate_model(settings, size_hint(str(settings.name)))
     try:
-        return name is not None and cached_file(name, INDEX) is not None
-    except (OSError, ValueError):
-        return False
+        return cached_file(location.name, INDEX, revision=location.commit) is not None
+    except (OSError, ValueError) as error:
+        if (problem := hub_problem(error)) is None:
+            return False
+        # Without the hub, nothing says that a file doesn't exist. But a pipeline has no config.json at its top.
+        if isinstance(try_to_load_from_cache(location.name, "config.json", revision=location.commit), str):
+            return False
+        raise UserError(f"model.name: can't load {settings.name}: {problem}") from None
 
 
 class Pipeline:
     def __init__(self, settings: Model) -> None:
-        self.name = str(settings.name)
+        self.name, self._location = model_reference(settings), locate_model(settings)
         index, self.transformer = self._read(INDEX), self._read("transformer/config.json")
         if variant := _variant(index, self.transformer):
             raise UserError(f"model.name: {self.name} is {variant}; we train Wan text-to-video with one transformer")
@@ -36,9 +44,10 @@ class Pipeline:
 
     def _read(self, file: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(Path(cached_file(self.name, file)).read_text(encoding="utf-8")))
+            path = cached_file(self._location.name, file, revision=self._location.commit)
+            return dict(json.loads(Path(path).read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError) as error:
-            raise UserError(f"model.name: can't read {file} of {self.name}: {brief(error)}") from None
+            raise UserError(f"model.name: can't read {file} of {self.name}: {self._location.explain(error)}") from None
 
     def scheduler(self) -> Any:
         import diffusers
@@ -49,9 +58,19 @@ class Pipeline:
             raise UserError(f"model.name: diffusers has no scheduler {kind}")
         return getattr(diffusers, str(kind)).from_config(self._scheduler)
 
+    def _frozen_parts(self) -> Path:
+        """The folder that holds them."""
+        name, commit = self._location
+        if commit is None:
+            return Path(name)
+        patterns = [INDEX, *(f"{part}/*" for part in _FROZEN_PARTS)]
+        try:
+            return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
+        except OSError as error:
+            raise UserError(f"model.name: can't copy the parts of {name}: {self._location.explain(error)}") from None
+
     def write(self, network: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
-        if not (source := Path(self.name)).is_dir():
-            source = Path(snapshot_download(self.name, allow_patterns=[INDEX, *(f"{p}/*" for p in _FROZEN_PARTS)]))
+        source = self._frozen_parts()
         shutil.copyfile(source / INDEX, folder / INDEX)
         for part in _FROZEN_PARTS:
             shutil.copytree(source / part, folder / part, copy_function=lambda a, b: link_or_copy(Path(a), Path(b)))

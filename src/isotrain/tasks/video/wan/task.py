@@ -57,7 +57,7 @@ class WanTask(VideoTask):
         settings.lora = settings.lora and adapter.resolve(settings.lora)
         settings.diffusion = diffusion = settings.diffusion or Diffusion()
         diffusion.shift, config.data.fps = diffusion.shift or pipeline.shift, config.data.fps or _FPS
-        compressor = open_compressor(Compressor(type="vae", name=pipeline.name), own_device(config))
+        compressor = open_compressor(Compressor(type="vae", name=pipeline.name), own_device(config), settings.commits)
         return _WanSetup(config, WanBackbone(settings, pipeline, config.data.max_length), compressor)
 
     def _choose_text_encoder(self, *_: object) -> None:
@@ -101,7 +101,7 @@ class WanTask(VideoTask):
 
 
 def _check(config: Config) -> None:
-    refuse_changed(config, "model.compressor model.text_encoder model.pretrained model.revision", "a Wan pipeline")
+    refuse_changed(config, "model.compressor model.text_encoder model.pretrained", "a Wan pipeline")
     diffusion = config.model.diffusion or Diffusion()
     if diffusion.objective != "flow" or diffusion.frame_masks:
         raise UserError("model.diffusion: Wan learns by flow, and takes no frame_masks")
