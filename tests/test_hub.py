@@ -277,7 +277,7 @@ def mock_hub(folder):
             revision, _, file = rest.partition("/")
             content, code = b"", None
             if repository.startswith("api/"):
-                code = "EntryNotFound"
+                code = "GatedRepo" if self.path.endswith("/us/half/auth-check") else "EntryNotFound"
             elif repository == "us/gated" or (repository == "us/half" and file.endswith(".safetensors")):
                 code = "GatedRepo"
             elif repository not in ("us/open", "us/half"):

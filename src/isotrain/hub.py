@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import errors, hf_hub_download, is_offline_mode
+from huggingface_hub import auth_check, errors, hf_hub_download, is_offline_mode
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from isotrain.config import Model
@@ -19,6 +19,7 @@ _CONFIG_FILES = (
     *("vae/config.json", "vqvae/config.json"),
 )
 _LOG_IN = "set HF_TOKEN to an access token of your account, or run `hf auth login`"
+_GATED = f"it is gated. Ask for access on its page on the hub; then {_LOG_IN}"
 _OFFLINE = (
     "HF_HUB_OFFLINE is set, and the hub's cache lacks files of it. Run once without HF_HUB_OFFLINE on a machine "
     "with a network, and point HF_HOME at that machine's cache or at a copy of it"
@@ -36,9 +37,20 @@ class Location(NamedTuple):
         """Why loading from here has failed, to quote in an error of ours."""
         if (problem := hub_problem(error)) is not None:
             return problem
-        if self.commit is not None and isinstance(error, OSError) and is_offline_mode():
-            return _OFFLINE  # transformers reports a file that is not in the cache as one that doesn't exist
-        return brief(error)
+        if self.commit is None or not isinstance(error, OSError):
+            return brief(error)
+        # transformers reports weights that are gated, or that the cache lacks, as files that don't exist.
+        if is_offline_mode():
+            return _OFFLINE
+        return _GATED if _is_gated(self.name) else brief(error)
+
+
+def _is_gated(name: str) -> bool:
+    try:
+        auth_check(name)
+    except Exception as error:  # any other answer explains nothing
+        return isinstance(error, errors.GatedRepoError)
+    return False
 
 
 def split_revision(reference: str) -> tuple[str, str | None]:
@@ -119,7 +131,7 @@ def hub_problem(error: BaseException) -> str | None:
         return any(isinstance(cause, kinds) for cause in causes)
 
     if caused_by(errors.GatedRepoError):
-        return f"it is gated. Ask for access on its page on the hub; then {_LOG_IN}"
+        return _GATED
     if caused_by(errors.RevisionNotFoundError):
         return "the hub has no such branch, tag or commit of it. Its page on the hub lists them"
     if caused_by(errors.RepositoryNotFoundError):
