@@ -130,3 +130,10 @@ def test_slam_llms_config_runs_as_it_stands_and_init_writes_its_equal(tiny, tmp_
         call("init", "--deepspeed", "ds.json", "--nproc", 2)[0] == 0 and call("init", "--deepspeed", "ds.json")[0] == 2
     )
     assert isotrain.load_config("ds.yaml") == isotrain.load_config({"output": "runs/ds"}, [], "ds.json", 2)
+
+
+def test_the_translation_says_that_we_clip_by_default(translate, capsys):
+    assert translate({"train_batch_size": 8}).optimizer.clip == 1
+    assert "isotrain clips at 1" in capsys.readouterr().err
+    translate({"gradient_clipping": 0.5})
+    assert "clips at 1" not in capsys.readouterr().err

@@ -6,6 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from isotrain.platforms import check_platform
+
 if TYPE_CHECKING:
     from isotrain import models
     from isotrain.config import Config
@@ -85,12 +87,14 @@ def plan(config: "Config | Mapping[str, Any] | str", task: "Task | None" = None,
 
 def load_model(folder: str | PathLike[str], overrides: Sequence[str] = ()) -> Callable[..., str]:
     """A run's model, or an exported one, as a function that takes one input and the options of `isotrain generate`."""
+    check_platform()
     from isotrain.commands.trained import load_model
 
     return load_model(Path(folder), overrides)
 
 
 def _before_torch(config: "Config | Mapping[str, Any] | str") -> "Config":
+    check_platform()
     from isotrain.config import Config
     from isotrain.config_file import load_config
     from isotrain.memory.allocator import tune_allocator

@@ -34,6 +34,10 @@ _NOT_NEEDED = {
 # Those whose absence means true, so that switching them off changes the result too.
 _ON_BY_DEFAULT = ("optimizer.params.bias_correction",)
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_CLIPPING_NOTE = (
+    "  without gradient_clipping: isotrain clips at 1, unless your config sets optimizer.clip. "
+    "Older versions of DeepSpeed don't clip; for that, set optimizer.clip=0"
+)
 
 
 class Setting(NamedTuple):
@@ -62,6 +66,8 @@ class Translation:
         width = max(map(len, self._keys), default=0)
         lines = [f"  {key:<{width}}  {self.fates[key]}" for key in self._keys]
         lines += [f"  by DeepSpeed's default: {k}={s.value}" for k, s in self.settings.items() if s.origin is None]
+        if "gradient_clipping" not in self._keys:
+            lines.append(_CLIPPING_NOTE)
         return "\n".join([f"{self._path}:", *lines])
 
     def _error(self, key: str, problem: str) -> UserError:

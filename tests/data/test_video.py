@@ -1,10 +1,12 @@
 import csv
 
+import av
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
 
+from isotrain.data import video
 from isotrain.data.media import Broken
 from isotrain.data.video import measure_video, read_frames, retime, write_video
 from tests.footage import picture, read_clip, write_clip
@@ -81,3 +83,12 @@ def test_written_video_plays(name, height, width, tmp_path):
     write_video(tmp_path / name, torch.from_numpy(frames).permute(3, 0, 1, 2), 10)
     assert np.abs(read_clip(tmp_path / name).astype(int) - frames).mean() < 8
     assert measure_video(tmp_path / name)["times"][-1] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("encoder", ["libvpx-vp9", "mpeg4"])
+def test_video_is_written_without_libx264(encoder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(av, "codecs_available", {encoder})
+    monkeypatch.setattr(video, "_mp4_encoder", video._mp4_encoder.__wrapped__)
+    frames = np.stack([picture(tick / 10, 21, 27) for tick in range(5)])
+    write_video(tmp_path / "a.mp4", torch.from_numpy(frames).permute(3, 0, 1, 2), 10)
+    assert np.abs(read_clip(tmp_path / "a.mp4").astype(int) - frames).mean() < 8 and encoder in caplog.text

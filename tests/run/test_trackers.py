@@ -118,3 +118,18 @@ def test_a_missing_one_names_its_install_command(tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(isotrain.UserError, match=r"pip install 'isotrain\[wandb\]'"):
         isotrain.train(configure(tmp_path, tiny(), BOTH))
+
+
+def test_tensorboard_seldom_waits_for_the_disk_and_repeats_what_a_kill_may_have_lost(tmp_path):
+    from isotrain.run.folder import RunFolder
+    from isotrain.run.trackers.tensorboard import open_tracker
+
+    config, folder = isotrain.load_config({}), RunFolder(tmp_path, writes=True)
+    tracker = open_tracker(config, folder, 0)
+    with mock.patch.object(SummaryWriter, "flush") as flush:
+        for step in range(1, 251):
+            tracker.scalars(step, {"loss": 1.0})
+    tracker.close(failed=False)
+    resumed = open_tracker(config, folder, 250)
+    resumed.close(failed=False)
+    assert (flush.call_count, resumed.next_step) == (2, 201)

@@ -5,10 +5,17 @@ import os
 import sys
 import time
 
+from isotrain.errors import TrainingError, UserError
+from isotrain.platforms import check_platform
+
 
 def main() -> None:
+    try:
+        check_platform()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.status)
     from isotrain.cli.app import app
-    from isotrain.errors import TrainingError, UserError
     from isotrain.memory.allocator import tune_allocator
 
     tune_allocator()

@@ -23,7 +23,7 @@ from isotrain.loop import Loop
 from isotrain.memory.remembered import library_versions
 from isotrain.parallel.layout import describe_layout
 from isotrain.parallel.signals import stop_requests
-from isotrain.parallel.world import World, join_world, uses_gpu
+from isotrain.parallel.world import World, join_world, uses_gpu, warn_of_unusable_gpu
 from isotrain.run.folder import FORMAT_VERSION, RunFolder, to_json
 from isotrain.run.logs import logging_session
 from isotrain.run.profile import Profiler
@@ -42,6 +42,7 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
         logging_session(config.task, quiet=not world.is_main) as log_to,
         RunFolder(config.output, world.is_main) as folder,
     ):
+        warn_of_unusable_gpu(config)
         world.on_main(folder.claim)
         earlier = world.on_main(lambda: find_earlier(folder))
         if earlier is not None:  # the hub's branches may have moved since

@@ -20,7 +20,7 @@ from isotrain.config_file import load_config
 from isotrain.data.cache import cache_folder
 from isotrain.engine.engine import Engine
 from isotrain.errors import UserError
-from isotrain.parallel.world import World
+from isotrain.parallel.world import World, warn_of_unusable_gpu
 from isotrain.randomness.keys import derive, seeded
 from isotrain.run.folder import STEP_MARK, RunFolder, replacing_folder
 from isotrain.run.logs import logging_session
@@ -106,6 +106,7 @@ class Trained:
 
 def evaluate(trained: Trained) -> dict[str, float]:
     with trained.opened() as (config, exported):
+        warn_of_unusable_gpu(config)
         task = builtin_task(config, exported)
         if (examples := load_examples(task, "validation", World())) is None:
             raise UserError("data.validation: the run has none; add data.validation=FILE")
@@ -131,6 +132,7 @@ class Generator:
     """A trained model, loaded once."""
 
     def __init__(self, config: Config, exported: Path) -> None:
+        warn_of_unusable_gpu(config)
         self._task = builtin_task(config, exported)
         self._engine = Engine(self._task, config, World())
         self._answered = 0

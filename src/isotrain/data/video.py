@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,13 @@ from torch import Tensor
 
 from isotrain import limits
 from isotrain.data.media import Broken, check_complete, check_duration, opened
+from isotrain.errors import UserError
+from isotrain.terminal import log
 
 # Containers round their timestamps, Matroska to milliseconds.
 _ROUNDING_SECONDS = 1e-3
+# By preference, with options for little loss. An LGPL build of FFmpeg lacks the first. Browsers don't play the last.
+_ENCODERS = {"libx264": {"crf": "12"}, "libvpx-vp9": {"crf": "12", "b": "0"}, "mpeg4": {"qmin": "1", "qmax": "2"}}
 
 
 def measure_video(path: Path) -> dict[str, Any]:
@@ -106,18 +111,31 @@ def _cover(picture: Tensor, shown: tuple[int, int], size: tuple[int, int]) -> Te
     return picture[:, top : top + size[0], left : left + size[1]].contiguous()
 
 
+@cache
+def _mp4_encoder() -> str:
+    name = next((name for name in _ENCODERS if name in av.codecs_available), None)
+    if name is None:
+        raise UserError("this FFmpeg has no encoder for mp4; run: pip install --force-reinstall --only-binary av av")
+    if name != "libx264":
+        log.warning(f"This FFmpeg lacks libx264, so videos are written with {name}, which fewer players know.")
+    return name
+
+
 def write_video(path: Path, pixels: Tensor, fps: float) -> None:
-    """uint8 [3, T, H, W] as a gif, or else as H.264 in mp4."""
+    """uint8 [3, T, H, W] as a gif, or else as mp4: in H.264, if FFmpeg can."""
     frames = pixels.permute(1, 2, 3, 0).contiguous().numpy()
     if path.suffix.lower() == ".gif":
         first, *others = map(Image.fromarray, frames)
         first.save(path, save_all=True, append_images=others, duration=max(20, round(1000 / fps)), loop=0)
         return
+    encoder = _mp4_encoder()
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "12", "threads": "1"})
+        rate = Fraction(fps).limit_denominator(1001)
+        stream: Any = container.add_stream(encoder, rate, {**_ENCODERS[encoder], "threads": "1"})
         stream.height, stream.width = frames.shape[1:3]
-        # Every player knows 4:2:0, but it needs even sides.
-        stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+        # Every player knows 4:2:0, but in H.264 it needs even sides.
+        has_odd_side = stream.height % 2 or stream.width % 2
+        stream.pix_fmt = "yuv444p" if has_odd_side and encoder == "libx264" else "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

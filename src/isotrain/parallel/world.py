@@ -1,6 +1,7 @@
 """The processes of a run, and the small things that they tell each other. One process alone needs no group."""
 
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,7 +15,9 @@ from torch.profiler import record_function
 
 from isotrain.config import Config
 from isotrain.errors import TrainingError, UserError
+from isotrain.parallel.gpus import gpu_is_usable, why_gpu_is_unusable
 from isotrain.parallel.layout import check_layout, under_torchrun
+from isotrain.terminal import log
 
 T = TypeVar("T")
 
@@ -85,9 +88,17 @@ class World:
 
 
 def uses_gpu(config: Config) -> bool:
-    if config.runtime.device == "cuda" and not torch.cuda.is_available():
-        raise UserError("runtime.device: cuda was asked for, but PyTorch sees no GPU")
-    return config.runtime.device != "cpu" and torch.cuda.is_available()
+    if config.runtime.device == "cuda" and not gpu_is_usable():
+        raise UserError(f"runtime.device: cuda was asked for, but {why_gpu_is_unusable() or 'PyTorch sees no GPU'}")
+    return config.runtime.device != "cpu" and gpu_is_usable()
+
+
+def warn_of_unusable_gpu(config: Config) -> None:
+    if config.runtime.device == "auto" and (reason := why_gpu_is_unusable()) is not None:
+        log.warning(
+            f"This machine has an NVIDIA GPU, but the CPU will do the work: {reason}. "
+            "If you want the CPU, runtime.device=cpu says so."
+        )
 
 
 def own_device(config: Config) -> torch.device:
@@ -106,16 +117,28 @@ def _patient_group(default_group: object, purpose: str) -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
+def _claim_gpu(local_rank: int) -> torch.device:
+    """Some launchers show each process all of a host's GPUs, and others show it only its own."""
+    advice = "start no more processes, or set runtime.device=cpu"
+    if (gpus := torch.cuda.device_count()) > 1:
+        if local_rank >= gpus:
+            raise UserError(f"this host has {gpus} GPUs; {advice}")
+        return torch.device("cuda", local_rank)
+    # Under cgroups each process knows its GPU as number 0, and MIG slices may have the UUID of their card.
+    uuid = getattr(torch.cuda.get_device_properties(0), "uuid", None)
+    identity = f"{socket.gethostname()}/{os.environ.get('CUDA_VISIBLE_DEVICES')}/{uuid}"
+    if job_store().add(f"gpu/{identity}", 1) > 1:
+        raise UserError(f"several processes on this host see the same single GPU; {advice}")
+    return torch.device("cuda", 0)
+
+
 def join_world(config: Config) -> World:
     """The ranks that torchrun started, those of a process group that the caller made, or this process alone."""
     if not dist.is_initialized() and under_torchrun():
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         gpu = None
         if uses_gpu(config):
-            local_rank, gpus = int(os.environ.get("LOCAL_RANK", rank)), torch.cuda.device_count()
-            if local_rank >= gpus:
-                raise UserError(f"this host has {gpus} GPUs; start no more processes, or set runtime.device=cpu")
-            gpu = torch.device("cuda", local_rank)
+            gpu = _claim_gpu(int(os.environ.get("LOCAL_RANK", rank)))
             torch.cuda.set_device(gpu)
         # Ranks finish their imports at different times, and that is no collective's fault.
         job_store().set(f"arrived/{rank}", "")

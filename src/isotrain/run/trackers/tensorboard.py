@@ -14,22 +14,31 @@ from isotrain.config_file import dump_config
 from isotrain.run.folder import RunFolder
 from isotrain.run.trackers import Shown, Tracker
 
+# A flush waits for the disk, and all ranks wait with it. In between, the writer's own thread keeps the file fresh.
+_STEPS_PER_FLUSH, _SECONDS_PER_BACKGROUND_FLUSH, _QUEUED_EVENTS = 100, 5, 10_000
+
 
 def open_tracker(config: Config, folder: RunFolder, step: int) -> Tracker:
-    return _TensorBoard(config, folder.path / "tensorboard", step)
+    # A killed attempt may have lost the steps since its last flush, so those are written again.
+    sampled = [line["step"] for line in folder.lines(folder.samples) if line["step"] <= step]
+    flushed = max([step - step % _STEPS_PER_FLUSH, *sampled])
+    return _TensorBoard(config, folder.path / "tensorboard", flushed)
 
 
 class _TensorBoard:
-    def __init__(self, config: Config, folder: Path, step: int) -> None:
-        self.next_step = step + 1 if step and any(folder.glob("events.*")) else 0
-        # Readers then drop what a killed attempt wrote beyond its checkpoint.
-        self._writer: Any = SummaryWriter(str(folder), purge_step=self.next_step)
+    def __init__(self, config: Config, folder: Path, flushed: int) -> None:
+        self.next_step = flushed + 1 if flushed and any(folder.glob("events.*")) else 0
+        # Readers then drop what a killed attempt wrote from there on.
+        self._writer: Any = SummaryWriter(
+            str(folder), purge_step=self.next_step, max_queue=_QUEUED_EVENTS, flush_secs=_SECONDS_PER_BACKGROUND_FLUSH
+        )
         self._writer.add_text("config", _verbatim(dump_config(config)), self.next_step)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
-        self._writer.flush()  # so that no checkpoint is ahead of the file
+        if step % _STEPS_PER_FLUSH == 0:
+            self._writer.flush()
 
     def samples(self, step: int, samples: Sequence[Shown]) -> None:
         for number, sample in enumerate(samples, start=1):
