@@ -131,7 +131,7 @@ def test_activations_agree_with_the_profiler(settings):
     ],
 )
 def test_every_task_is_traced_without_running_an_encoder(task, settings, job, call, tmp_path, monkeypatch):
-    monkeypatch.setattr("isotrain.data.store.Features.encode", None)
+    monkeypatch.setattr("isotrain.data.features.Encoding.fill", None)
     config = job(task, *settings, "parallel={zero: 3, sequence: 2}")
     status, output, _ = call("plan", job_file(config), "--nproc", 4)
     assert status == 0 and "rough guess" not in output and "4 processes at stage 3" in output

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from isotrain.config import Config, Split
 from isotrain.data.cache import cache_folder, content_key, noting_keys
 from isotrain.data.examples import Examples
+from isotrain.data.features import FeatureCache
 from isotrain.data.order import Order
 from isotrain.data.reading import HELD_OUT
 from isotrain.errors import UserError
 from isotrain.hub import Commits, hub_references
 from isotrain.memory.allocator import trim_heap
 from isotrain.parallel.files import share_folder
+from isotrain.parallel.pool import with_workers
 from isotrain.parallel.world import World
 from isotrain.task import Task
 from isotrain.tasks import builtin_task
@@ -85,9 +88,24 @@ def space_evaluations(task: Task, config: Config, data: RunData) -> None:
 
 def prepare_data(data: RunData, world: World) -> None:
     for examples in (data.training, data.validation):
-        if examples is not None:
-            _main_first(examples.prepare, world)
+        if examples is None:
+            continue
+        if (cache := examples.frozen_features()) is not None:
+            _encode_on_all_ranks(cache, world)
+        _main_first(examples.prepare, world)
     trim_heap()
+
+
+def _encode_on_all_ranks(cache: FeatureCache, world: World) -> None:
+    """Into rank 0's cache, which alone says what is missing."""
+    if not world.on_main(lambda: cache.is_used):
+        return
+    for encoding in cache.encodings:
+        if world.size > 1 and all(world.each(encoding.fits_every_rank)):
+            with_workers(world, encoding.encode_chunk, partial(encoding.fill, ranks=world.size))
+        else:
+            world.on_main(encoding.fill)
+        encoding.free()
 
 
 def _main_first(work: Callable[[], T], world: World, commits: Commits | None = None) -> T:

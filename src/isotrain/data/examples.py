@@ -4,9 +4,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from isotrain.errors import UserError
+
+if TYPE_CHECKING:
+    from isotrain.data.features import FeatureCache
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,14 @@ class Examples(ABC):
         """The argument of the module's `forward`: tensors on the CPU, alone or in dicts, lists and named tuples."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Costly work, such as running a frozen encoder. Called once the run is known to fit, before `Task.build`."""
+        """Costly work, such as running a frozen encoder. Called once the run is known to fit, before `Task.build`.
+
+        Rank 0 calls it first, and the other ranks once it has finished.
+        """
+
+    def frozen_features(self) -> "FeatureCache | None":
+        """In the built-in tasks, what all ranks encode together before `prepare`."""
+        return None
 
     def sketch(self, draws: Sequence[Draw]) -> Any:
         """A batch of the right shapes, for the forecast of memory. Called before `prepare`."""

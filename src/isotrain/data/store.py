@@ -46,13 +46,18 @@ class Store:
 
     def fill(self, make: Callable[[int], bytes], description: str) -> "Store":
         """`make` gets an item's number, in several threads at once."""
+        self.fill_shards(lambda items: ahead(make, items, THREADS), description)
+        return self
+
+    def fill_shards(self, values: Callable[[Sequence[int]], Iterator[bytes]], description: str) -> None:
+        """`values` gets the items of a shard that the cache lacks."""
         progress = counted(iter(int, 1), description)
 
         def prepare(group: list[str], _: RowCounts) -> Iterator[pa.RecordBatch]:
-            for value in ahead(make, [self._item_of[key] for key in group], THREADS):
+            for value in values([self._item_of[key] for key in group]):
                 next(progress)
-                values = pa.LargeListArray.from_arrays([0, len(value)], np.frombuffer(value, np.uint8))
-                yield pa.record_batch([values], schema=_SCHEMA)
+                column = pa.LargeListArray.from_arrays([0, len(value)], np.frombuffer(value, np.uint8))
+                yield pa.record_batch([column], schema=_SCHEMA)
 
         try:
             for name, group in self._shards.items():
@@ -60,7 +65,6 @@ class Store:
                 self._places |= {key: (entry, row) for row, key in enumerate(group)}
         finally:
             progress.close()
-        return self
 
     def __getitem__(self, item: int) -> bytes:
         entry, row = self._places[self._keys[item]]
@@ -72,8 +76,9 @@ class Store:
 class Features(Store):
     """What a frozen encoder makes of each item."""
 
-    def encode(self, encode: Callable[[int], Tensor], description: str) -> None:
-        self.fill(lambda item: save({"": encode(item).contiguous()}), description)
+    @staticmethod
+    def as_bytes(tensor: Tensor) -> bytes:
+        return save({"": tensor.contiguous()})
 
     def tensor(self, item: int) -> Tensor:
         return load(self[item])[""]

@@ -1,9 +1,9 @@
-"""The stock audio encoders, run on one clip at a time and at its own length."""
+"""The stock audio encoders. Each clip is encoded as if it were alone, and at its own length."""
 
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from accelerate import init_empty_weights
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
 from transformers.utils import cached_file
 
@@ -82,7 +83,10 @@ class Hearing(ABC):
 
     def working_bytes(self, samples: int) -> int:
         """Roughly what encoding a clip holds: the weights, as stored and in fp32, and the widest layer's tensors."""
-        return 6 * sum(p.numel() for p in self.skeleton().parameters()) + 4 * self._widest_elements(samples)
+        return 6 * sum(p.numel() for p in self.skeleton().parameters()) + self.activation_bytes(samples)
+
+    def activation_bytes(self, samples: int) -> int:
+        return 4 * self._widest_elements(samples)
 
     @abstractmethod
     def _widest_elements(self, samples: int) -> int: ...
@@ -111,6 +115,21 @@ class Hearing(ABC):
     def encode(self, network: Any, inputs: Sequence[Tensor]) -> Tensor:
         """[frames, width]. A very short clip may get more frames than its own."""
         return torch.cat([self._encode(network, window[None])[0] for window in inputs])
+
+    def batch_kind(self, window: Tensor) -> Hashable:
+        """Windows of one kind can be encoded together, exactly."""
+        return None
+
+    @abstractmethod
+    def encode_batch(self, network: Any, windows: Sequence[Tensor]) -> list[Tensor]:
+        """[frames, width] for each window, from a network in evaluation mode. Padding is masked."""
+
+
+def _real_positions(lengths: Sequence[int], device: torch.device) -> Tensor | None:
+    """[batch, positions], false on the padding; or None if there is none."""
+    if len(set(lengths)) == 1:
+        return None
+    return (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
 
 
 class _Whisper(Hearing):
@@ -150,7 +169,15 @@ class _Whisper(Hearing):
         options = {"sampling_rate": self.rate, "padding": "longest", "truncation": False, "return_tensors": "pt"}
         return [self.extractor(window, **options)["input_features"][0] for window in windows]
 
-    def _encode(self, network: Any, window: Tensor) -> Tensor:
+    def encode_batch(self, network: Any, windows: Sequence[Tensor]) -> list[Tensor]:
+        # The first convolution pads with zeros too, and the second reads nothing beyond an even length.
+        padded = pad_sequence([window.T for window in windows], batch_first=True).mT.contiguous()
+        frames, mask = [window.shape[1] // 2 for window in windows], None
+        if (real := _real_positions(frames, padded.device)) is not None:
+            mask = torch.where(real, 0.0, -torch.inf)[:, None, None]
+        return [states[:count] for states, count in zip(self._encode(network, padded, mask), frames, strict=True)]
+
+    def _encode(self, network: Any, window: Tensor, mask: Tensor | None = None) -> Tensor:
         """The stock layers in the stock order. The stock `forward` refuses any length but the whole window."""
         states = F.gelu(network.conv2(F.gelu(network.conv1(window)))).mT
         states = F.dropout(
@@ -158,7 +185,7 @@ class _Whisper(Hearing):
         )
         for layer in network.layers:
             if not (network.training and network.layerdrop and torch.rand([]) < network.layerdrop):
-                states = layer(states, None)
+                states = layer(states, mask)
         return network.layer_norm(states)
 
 
@@ -189,6 +216,17 @@ class _Waveform(Hearing):
     def inputs(self, wave: NDArray[np.float32]) -> list[Tensor]:
         values = self.extractor(wave, sampling_rate=self.rate, return_tensors="pt")["input_values"][0]
         return [F.pad(values, (0, self._reach + (self.frames(len(wave)) - 1) * self._hop - len(wave)))]
+
+    def batch_kind(self, window: Tensor) -> Hashable:
+        # A group norm takes its statistics over the padding too, and a batch norm would shift the padding's zeros.
+        layers = self.architecture
+        can_mask = layers.feat_extract_norm == "layer" and not getattr(layers, "conv_pos_batch_norm", False)
+        return None if can_mask else len(window)
+
+    def encode_batch(self, network: Any, windows: Sequence[Tensor]) -> list[Tensor]:
+        padded, samples = pad_sequence(list(windows), batch_first=True), [len(window) for window in windows]
+        encoded = network(padded, attention_mask=_real_positions(samples, padded.device)).last_hidden_state
+        return [states[: self.frames(count)] for states, count in zip(encoded, samples, strict=True)]
 
     def _encode(self, network: Any, window: Tensor) -> Tensor:
         frames, unmasked = self.frames(window.shape[1]), None

@@ -12,6 +12,7 @@ from torch import Tensor
 from isotrain.config import Config, Split
 from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Needs, RowCounts
+from isotrain.data.features import FeatureCache
 from isotrain.data.rows import Row
 from isotrain.data.store import Features
 from isotrain.errors import UserError
@@ -61,6 +62,7 @@ class SpeechExamples(Recordings):
         recordings, counts, _ = listing
         self._listener, kept = listener, list[Recording]()
         self.texts: list[Tokens] = []
+        self._cache: FeatureCache | None = None
         self._features: Features | None = None
         settings = listener.config.data
         rows = (
@@ -82,12 +84,19 @@ class SpeechExamples(Recordings):
         instructions = {each.instruction for each in self.recordings}
         self._prompts = {each: listener.words.prompt_ids("completion", listener.prompt(each)) for each in instructions}
 
+    def frozen_features(self) -> FeatureCache | None:
+        if self._cache is None and self._listener.frozen is not None:
+            self._cache = self._listener.frozen.feature_cache(self.recordings, self._key)
+        return self._cache
+
     def needs(self) -> Needs:
-        return Needs() if self._listener.frozen is None else self._listener.frozen.needs(self.recordings)
+        frozen, cache = self._listener.frozen, self.frozen_features()
+        return Needs() if frozen is None or cache is None else frozen.needs(self.recordings, cache)
 
     def prepare(self) -> None:
-        if self._listener.frozen is not None:
-            self._features = self._listener.frozen.prepare(self.recordings, self._key)
+        frozen, cache = self._listener.frozen, self.frozen_features()
+        if frozen is not None and cache is not None:
+            self._features = frozen.prepare(cache)
 
     @cached_property
     def digest(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file
 
@@ -18,6 +19,7 @@ from isotrain.data.store import model_digest
 from isotrain.errors import UserError
 from isotrain.hub import locate
 from isotrain.parallel.world import own_device
+from isotrain.tasks.encoding import EncoderDevice, batches
 from isotrain.tasks.stock import NO_HUB_KERNELS, drop_hub_kernels
 
 _CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
@@ -37,7 +39,7 @@ class CaptionEncoder:
     ) -> None:
         """`subfolders` are those of the model and of its tokenizer, in a pipeline."""
         self._name, self._subfolder, self._clean = name, subfolders[0], clean
-        self._device, self._cap = own_device(config), bytes_of(config.memory.cap)
+        self._device, self._cap = EncoderDevice(own_device(config)), bytes_of(config.memory.cap)
         self._location = location = locate(name, "model.text_encoder", config.model.commits)
         options = {"revision": location.commit, "trust_remote_code": False}
         try:
@@ -62,6 +64,7 @@ class CaptionEncoder:
         self.width: int = text.hidden_size
         self.max_length: int = min(max_length, getattr(text, "max_position_embeddings", max_length))
         self._network: Any = None
+        self._moved_to_host = False
         self._lock = threading.RLock()
 
     def identity(self) -> str:
@@ -71,6 +74,12 @@ class CaptionEncoder:
         """Its weights, as stored and in fp32."""
         with torch.device("meta"):
             return 6 * getattr(transformers, self._class)(copy.deepcopy(self._architecture)).num_parameters()
+
+    def fits_device(self) -> bool:
+        """False if a GPU has no room for it, so that it runs on the host."""
+        if self._network is not None or self._device.device.type != "cuda":
+            return not self._moved_to_host
+        return self.working_bytes() < min(self._cap or math.inf, torch.cuda.mem_get_info(self._device.device)[0])
 
     def tokenize(self, captions: Sequence[str]) -> list[tuple[list[int], bool]]:
         """Each caption's ids, and whether it was shortened."""
@@ -102,10 +111,9 @@ class CaptionEncoder:
                 raise UserError(f"model.text_encoder: can't load {self._name}: {problem}") from None
             if report["missing_keys"]:
                 raise UserError(f"model.text_encoder: {self._name} lacks {min(report['missing_keys'])}")
-            if self._device.type == "cuda":
-                room = min(self._cap or math.inf, torch.cuda.mem_get_info(self._device)[0])
-                self._device = self._device if self.working_bytes() < room else torch.device("cpu")
-            self._network = network.to(self._device).eval()
+            if not self.fits_device():
+                self._device, self._moved_to_host = EncoderDevice(torch.device("cpu")), True
+            self._network = self._device.place(network)
 
     def free(self) -> None:
         with self._lock:
@@ -113,6 +121,33 @@ class CaptionEncoder:
 
     def encode(self, ids: list[int]) -> Tensor:
         """[tokens, width]. Alone and in fp32, so that the result depends on nothing else."""
+        return self._encode_batch([ids])[0]
+
+    def encode_all(self, captions: Sequence[list[int]], budget: int) -> list[Tensor]:
+        """In batches whose activations take at most `budget` bytes."""
         self.load()
-        with self._lock, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            return self._network(input_ids=torch.tensor([ids], device=self._device)).last_hidden_state[0].cpu()
+        if not budget or self._moved_to_host:
+            return list(map(self.encode, captions))
+        budget = min(budget, self.working_bytes() // 3)  # the room that loading needed for the weights as stored
+        costs = [self._activation_bytes(len(ids)) for ids in captions]
+        encoded: dict[int, Tensor] = {}
+        for batch in batches([None] * len(captions), costs, budget):
+            encoded.update(zip(batch, self._encode_batch([captions[n] for n in batch]), strict=True))
+        return [encoded[n] for n in range(len(captions))]
+
+    def _activation_bytes(self, tokens: int) -> int:
+        """A few tensors each of the width, of the MLP's width and of the attention scores."""
+        sizes = self._architecture
+        inner = getattr(sizes, "d_ff", None) or sizes.intermediate_size
+        return 4 * tokens * (8 * self.width + 4 * inner + 4 * sizes.num_attention_heads * tokens)
+
+    def _encode_batch(self, captions: Sequence[list[int]]) -> list[Tensor]:
+        self.load()
+        lengths = torch.tensor([len(ids) for ids in captions])
+        inputs = {"input_ids": pad_sequence([torch.tensor(ids) for ids in captions], batch_first=True)}
+        if len(captions) > 1:
+            inputs["attention_mask"] = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+        with self._lock, self._device.running():
+            output = self._network(**{name: x.to(self._device.device) for name, x in inputs.items()})
+            states = output.last_hidden_state.cpu()
+        return [own[: len(ids)] for own, ids in zip(states, captions, strict=True)]

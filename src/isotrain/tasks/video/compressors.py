@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from isotrain import config
 from isotrain.data.store import model_digest
 from isotrain.errors import UserError
 from isotrain.hub import Commits, Location, locate
+from isotrain.tasks.encoding import EncoderDevice
 from isotrain.tasks.video.buckets import Shape
 
 _VIDEO_CLASSES = ["AutoencoderKLWan", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"]
@@ -40,8 +42,16 @@ class Compressor:
         """Roughly what encoding or decoding a clip holds."""
         return 0
 
+    def activation_bytes(self, shape: Shape) -> int:
+        """Of that, what grows with a batch: for one frame if they are encoded alone, and otherwise for the clip."""
+        return 0
+
     def encode(self, pixels: Tensor) -> Tensor:
         return pixels
+
+    def encode_all(self, clips: Sequence[Tensor], budget: int) -> list[Tensor]:
+        """Clips of one shape, in batches whose activations take at most `budget` bytes."""
+        return list(map(self.encode, clips))
 
     def latent(self, encoded: Tensor, generator: torch.Generator | None) -> Tensor:
         """Without a generator, the posterior's mode."""
@@ -67,7 +77,7 @@ class Autoencoder(Compressor):
     def __init__(self, settings: config.Compressor, device: torch.device, commits: Commits) -> None:
         import diffusers  # slow to import
 
-        self._name, self._device, self._quantised = settings.name, device, settings.type == "vqvae"
+        self._name, self._device, self._quantised = settings.name, EncoderDevice(device), settings.type == "vqvae"
         self._location = locate(str(settings.name), "model.compressor.name", commits)
         self._subfolder, self.config_file, stored = _find(self._location)
         if (kind := stored.get("_class_name")) not in _CLASSES[settings.type]:
@@ -87,12 +97,15 @@ class Autoencoder(Compressor):
         return model_digest(self.config_file)
 
     def working_bytes(self, shape: Shape) -> int:
+        return 6 * self._skeleton.num_parameters() + self.activation_bytes(shape)
+
+    def activation_bytes(self, shape: Shape) -> int:
         settings = self._skeleton.config
         width = settings.get("base_dim") or settings.block_out_channels[0]
         # Wan's goes through a clip four frames at a time, and keeps two of each layer for the next four.
         frames = 1 if self.by_frame else min(shape.frames, 8) if "base_dim" in settings else shape.frames
         pixels = shape.height * shape.width // (settings.get("patch_size") or 1) ** 2
-        return 6 * self._skeleton.num_parameters() + 4 * _WIDEST_TENSORS * width * frames * pixels
+        return 4 * _WIDEST_TENSORS * width * frames * pixels
 
     def load(self) -> None:
         with self._lock:
@@ -110,30 +123,35 @@ class Autoencoder(Compressor):
                 raise UserError(f"model.compressor.name: can't load {self._name}: {problem}") from None
             if report["missing_keys"]:
                 raise UserError(f"model.compressor.name: {self._name} lacks {min(report['missing_keys'])}")
-            self._network = network.to(self._device).eval()
             statistics = (0.0, 1.0) if self._quantised else _statistics(network)
-            self._shift, self._scale = (torch.as_tensor(x).to(self._device).view(-1, 1, 1, 1) for x in statistics)
+            self._shift, self._scale = (torch.as_tensor(x).view(-1, 1, 1, 1) for x in statistics)
+            self._network = self._device.place(network)
 
     def free(self) -> None:
         with self._lock:
             self._network = None
 
     def encode(self, pixels: Tensor) -> Tensor:
-        def encode_batch(x: Tensor) -> Tensor:
-            output = self._network.encode(x)
+        return self._encode([pixels], batch_size=1)[0]
+
+    def encode_all(self, clips: Sequence[Tensor], budget: int) -> list[Tensor]:
+        batch_size = budget // self.activation_bytes(Shape(*clips[0].shape[1:]))
+        return self._encode(clips, batch_size) if batch_size > 1 else super().encode_all(clips, budget)
+
+    def _encode(self, clips: Sequence[Tensor], batch_size: int) -> list[Tensor]:
+        def encode_batch(pixels: Tensor) -> Tensor:
+            output = self._network.encode(_signed(pixels))
             if self._quantised:
                 return self._network.quantize(output.latents)[0]
             return torch.cat([output.latent_dist.mean, output.latent_dist.std], 1)
 
-        with self._lock:
-            self.load()
-            encoded = self._apply(encode_batch, _signed(pixels.to(self._device)))
-            if not self._quantised:
-                mean, deviation = encoded.chunk(2)
-                encoded = torch.cat([(mean - self._shift) * self._scale, deviation * self._scale])
-        if encoded.shape[1:] != (expected := self.latent_shape(Shape(*pixels.shape[1:]))[1:]):
-            raise UserError(f"model.compressor: its config implies latents of {expected}, not {(*encoded.shape[1:],)}")
-        return encoded.cpu()
+        encoded = self._apply(encode_batch, torch.stack(list(clips)), batch_size)
+        if not self._quantised:
+            mean, deviation = encoded.chunk(2, 1)
+            encoded = torch.cat([(mean - self._shift) * self._scale, deviation * self._scale], 1)
+        if encoded.shape[2:] != (expected := self.latent_shape(Shape(*clips[0].shape[1:]))[1:]):
+            raise UserError(f"model.compressor: its config implies latents of {expected}, not {(*encoded.shape[2:],)}")
+        return list(encoded.contiguous())  # laid out as it would come from the cache
 
     def latent(self, encoded: Tensor, generator: torch.Generator | None) -> Tensor:
         if self._quantised:
@@ -142,17 +160,19 @@ class Autoencoder(Compressor):
         return mean if generator is None else mean + deviation * torch.randn(mean.shape, generator=generator)
 
     def decode(self, latent: Tensor) -> Tensor:
+        self.load()
+        plain = latent.cpu() / self._scale + self._shift
+        return super().decode(self._apply(lambda x: self._network.decode(x).sample, plain[None], batch_size=1)[0])
+
+    def _apply(self, function: Any, clips: Tensor, batch_size: int) -> Tensor:
+        """[clips, C, T, H, W], from the host and back to it. `batch_size` counts frames if they are encoded alone."""
+        items = clips.transpose(1, 2).flatten(0, 1) if self.by_frame else clips
         with self._lock:
             self.load()
-            plain = latent.to(self._device) / self._scale + self._shift
-            return super().decode(self._apply(lambda x: self._network.decode(x).sample, plain))
-
-    def _apply(self, function: Any, clip: Tensor) -> Tensor:
-        """A frame or a clip at a time and in fp32, so that the result depends on nothing else."""
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            if self.by_frame:
-                return torch.stack([function(frame[None].contiguous())[0] for frame in clip.unbind(1)], 1)
-            return function(clip[None].contiguous())[0]
+            with self._device.running():
+                batches = items.to(self._device.device).split(batch_size)
+                results = torch.cat([function(batch.contiguous()) for batch in batches]).cpu()
+        return results.unflatten(0, (len(clips), -1)).transpose(1, 2) if self.by_frame else results
 
 
 def open_compressor(settings: config.Compressor, device: torch.device, commits: Commits) -> Compressor:

@@ -14,11 +14,14 @@ from torch import Tensor
 from isotrain.config import Config, Split
 from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Examples, Needs, RowCounts
+from isotrain.data.features import Encoding, FeatureCache
+from isotrain.data.feed import ahead
 from isotrain.data.media import Media, naming, survey
-from isotrain.data.store import THREADS, Features, settle_caching, will_cache
+from isotrain.data.store import THREADS, Features, will_cache
 from isotrain.data.video import measure_video, read_frames, retime
 from isotrain.errors import UserError
 from isotrain.randomness.keys import derive
+from isotrain.tasks.encoding import batch_bytes, batches
 from isotrain.tasks.video.backbones import Query
 from isotrain.tasks.video.buckets import Shape, window_starts
 from isotrain.tasks.video.frame_masks import draw_frame_mask
@@ -90,43 +93,55 @@ class VideoExamples(Examples):
         self._latents: Features | None = None
         self._encoded_captions: Features | None = None
 
-    def _features(self) -> tuple[Features, Features | None, int]:
-        """The latents, the captions, and how many bytes of them the cache lacks."""
+    def frozen_features(self) -> FeatureCache:
+        return self._cache
+
+    @cached_property
+    def _cache(self) -> FeatureCache:
+        """The captions, unless the data brought them encoded, and then the latents."""
         setup, compressor = self._setup, self._setup.compressor
-        latents = Features([_ENCODING, "latents", compressor.identity()], self._footage_keys)
-        sizes = [self._stored_elements(self.footage[item]) for item in latents.missing()]
-        needed, captions = compressor.bytes_per_element * sum(sizes), None
-        if self._states is None:
-            captions = Features([_ENCODING, "caption", setup.captions.identity()], list(map(content_key, self._ids)))
-            needed += sum(4 * setup.captions.width * len(self._ids[item]) for item in captions.missing())
-        return latents, captions, needed
+        latents = Encoding(
+            Features([_ENCODING, "latents", compressor.identity()], self._footage_keys),
+            item_bytes=lambda item: compressor.bytes_per_element * self._stored_elements(self.footage[item]),
+            encode=lambda items: self._encode_footage([self.footage[item] for item in items]),
+            free=setup.free_encoders,
+            description="Encoding, clip",
+        )
+        if self._states is not None:
+            return FeatureCache(self._config, f"data.{self._split}", [latents])
+        captions = Encoding(
+            Features([_ENCODING, "caption", setup.captions.identity()], list(map(content_key, self._ids))),
+            item_bytes=lambda item: 4 * setup.captions.width * len(self._ids[item]),
+            encode=lambda items: setup.captions.encode_all([self._ids[n] for n in items], batch_bytes(self._config)),
+            free=setup.free_encoders,
+            description="Encoding, caption",
+            fits_every_rank=setup.captions.fits_device,  # a host has no room for a large T5 for each of its GPUs
+        )
+        return FeatureCache(self._config, f"data.{self._split}", [captions, latents])
 
     def needs(self) -> Needs:
-        setup, (_, captions, needed) = self._setup, self._features()
+        setup, needed = self._setup, self._cache.missing_bytes()
         compressor = max(map(setup.compressor.working_bytes, {each.shape for each in self.footage}))
-        text = 0 if captions is None else setup.captions.working_bytes()
+        text = setup.captions.working_bytes() if self._states is None else 0
         # Each thread holds a clip's pixels, whole and in pieces.
         pixels = max(9 * math.prod(each.shape[1:]) * sum(map(len, each.pieces())) for each in self.footage)
         if not will_cache(self._config, needed):
             return Needs(kept_bytes=compressor + text + pixels)
-        preparing, sampling = (
-            (compressor + THREADS * pixels) * bool(needed),
-            compressor * bool(self._config.eval.samples),
-        )
-        return Needs(preparing, 0, needed, sampling, text * bool(needed))
+        sampling = compressor if self._config.eval.samples else 0
+        if not needed:
+            return Needs(sampling_bytes=sampling)
+        preparing = compressor + THREADS * pixels + batch_bytes(self._config) + self._cache.chunk_bytes()
+        return Needs(preparing_bytes=preparing, cache_bytes=needed, sampling_bytes=sampling, movable_bytes=text)
 
     def prepare(self) -> None:
         """Run the frozen encoders into the cache and free them, or keep them at hand."""
-        setup, (latents, captions, needed) = self._setup, self._features()
-        if not settle_caching(self._config, needed, f"data.{self._split}"):
-            setup.keep_encoders(captions=captions is not None)
+        if not self._cache.is_used:
+            self._setup.keep_encoders(captions=self._states is None)
             return
-        if captions is not None:
-            captions.encode(lambda item: setup.captions.encode(self._ids[item]), "Encoding, caption")
-            setup.free_encoders()
-        latents.encode(lambda item: self._encoded(self.footage[item], self.footage[item].pieces()), "Encoding, clip")
-        setup.free_encoders()
-        self._latents, self._encoded_captions = latents, captions
+        self._cache.fill()
+        self._latents = self._cache.encodings[-1].features
+        if self._states is None:
+            self._encoded_captions = self._cache.encodings[0].features
 
     @cached_property
     def _footage_keys(self) -> list[str]:
@@ -136,9 +151,30 @@ class VideoExamples(Examples):
         shapes = [footage.shape._replace(frames=len(piece)) for piece in footage.pieces()]
         return sum(math.prod(self._setup.compressor.latent_shape(shape)) for shape in shapes)
 
-    def _encoded(self, footage: Footage, pieces: list[list[int]]) -> Tensor:
-        pixels = self.pixels(footage, [number for piece in pieces for number in piece])
-        return torch.cat([self._setup.compressor.encode(piece) for piece in pixels.chunk(len(pieces), 1)], 1)
+    def _encode_footage(self, files: Sequence[Footage]) -> list[Tensor]:
+        """All the pieces of each file. While the autoencoder works on one group, other threads decode the next."""
+        compressor, budget = self._setup.compressor, batch_bytes(self._config)
+
+        def encode_group(group: list[int]) -> list[Tensor]:
+            clips = [self._pixels_of_pieces(files[n]) for n in group]
+            encoded = iter(compressor.encode_all([piece for pieces in clips for piece in pieces], budget))
+            return [torch.cat([next(encoded) for _ in pieces], 1) for pieces in clips]
+
+        shapes, costs = [], []
+        for footage in files:
+            pieces = footage.pieces()
+            shapes.append(shape := footage.shape._replace(frames=len(pieces[0])))
+            calls = len(pieces) * (shape.frames if compressor.by_frame else 1)
+            costs.append(calls * compressor.activation_bytes(shape))
+        groups = batches(shapes, costs, budget if any(costs) else 0)  # raw pixels gain nothing from a batch
+        latents: dict[int, Tensor] = {}
+        for group, encoded in zip(groups, ahead(encode_group, groups, THREADS), strict=True):
+            latents.update(zip(group, encoded, strict=True))
+        return [latents[n] for n in range(len(files))]
+
+    def _pixels_of_pieces(self, footage: Footage) -> Sequence[Tensor]:
+        pieces = footage.pieces()
+        return self.pixels(footage, [number for piece in pieces for number in piece]).chunk(len(pieces), 1)
 
     def pixels(self, footage: Footage, frames: list[int]) -> Tensor:
         with naming(footage.media):
@@ -199,7 +235,7 @@ class VideoExamples(Examples):
         generator = torch.Generator().manual_seed(derive(draw.key, "diffusion"))
         window = derive(draw.key, "window") % len(footage.starts)
         if self._latents is None:
-            encoded = self._encoded(footage, [footage.window(footage.starts[window])])
+            encoded = setup.compressor.encode(self.pixels(footage, footage.window(footage.starts[window])))
         else:
             start = window if isinstance(footage.starts, range) else window * frames
             encoded = self._latents.tensor(self._footage_of[draw.index])[:, start : start + frames]

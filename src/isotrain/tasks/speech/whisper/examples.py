@@ -13,9 +13,12 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from isotrain.config import Config, Split
 from isotrain.data.cache import content_key
 from isotrain.data.examples import Draw, Needs
+from isotrain.data.features import FeatureCache
+from isotrain.data.feed import ahead
 from isotrain.data.rows import BadRow
-from isotrain.data.store import Features
+from isotrain.data.store import THREADS, Features
 from isotrain.errors import UserError, suggest
+from isotrain.parallel.world import uses_gpu
 from isotrain.tasks.speech.encoders import Hearing
 from isotrain.tasks.speech.frozen import FrozenEncoder
 from isotrain.tasks.speech.recordings import Listing, Recording
@@ -81,6 +84,7 @@ class WhisperExamples(Recordings):
         self.window, kept = scribe.hearing.frames(1), list[Recording]()
         self.texts: list[list[int]] = []
         self.voices: set[tuple[str, str]] = set()
+        self._cache: FeatureCache | None = None
         self._features: Features | None = None
         for recording in listing.recordings:
             try:
@@ -106,12 +110,19 @@ class WhisperExamples(Recordings):
                 counts.dropped[reason] += 1
         super().__init__(kept, listing, f"data.{split}", "cut the recordings up")
 
+    def frozen_features(self) -> FeatureCache | None:
+        if self._cache is None and self._scribe.frozen is not None:
+            self._cache = self._scribe.frozen.feature_cache(self.recordings, self._key)
+        return self._cache
+
     def needs(self) -> Needs:
-        return Needs() if self._scribe.frozen is None else self._scribe.frozen.needs(self.recordings)
+        frozen, cache = self._scribe.frozen, self.frozen_features()
+        return Needs() if frozen is None or cache is None else frozen.needs(self.recordings, cache)
 
     def prepare(self) -> None:
-        if self._scribe.frozen is not None:
-            self._features = self._scribe.frozen.prepare(self.recordings, self._key)
+        frozen, cache = self._scribe.frozen, self.frozen_features()
+        if frozen is not None and cache is not None:
+            self._features = frozen.prepare(cache)
 
     @cached_property
     def digest(self) -> str:
@@ -124,7 +135,11 @@ class WhisperExamples(Recordings):
         return len(self.texts[draw.index]) - 1
 
     def batch(self, draws: Sequence[Draw]) -> WhisperBatch:
-        return self._batch(draws, [self._audio(draw.index) for draw in draws])
+        numbers = [draw.index for draw in draws]
+        # One thread can't decode clips and make their mels as fast as a GPU trains. A CPU has no cores to spare.
+        if self._features is None and uses_gpu(self._scribe.config):
+            return self._batch(draws, list(ahead(self._audio, numbers, THREADS)))
+        return self._batch(draws, list(map(self._audio, numbers)))
 
     def sketch(self, draws: Sequence[Draw]) -> WhisperBatch:
         sizes = self._scribe.hearing.architecture
