@@ -88,3 +88,14 @@ def test_a_hub_data_set_with_subset_split_and_revision(tmp_path, monkeypatch):
     assert revisions == ["v2", None] and part.digest != other.digest
     with pytest.raises(UserError, match=r"data\.train\.hub.*'c'"):
         open_source(HubData(hub=str(repository), subset="c"), "train")
+
+
+def test_a_hub_data_set_that_needs_another_package_names_it(monkeypatch):
+    import datasets
+
+    def load_dataset(*_, **__):
+        raise datasets.exceptions.DatasetGenerationError("An error occurred") from ImportError("install 'torchcodec'")
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    with pytest.raises(UserError, match=r"torchcodec.*hf download us/clips --repo-type dataset"):
+        open_source(HubData(hub="us/clips"), "train")

@@ -3,6 +3,8 @@
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +66,12 @@ class Pipeline:
         if commit is None:
             return Path(name)
         patterns = [INDEX, *(f"{part}/*" for part in _FROZEN_PARTS)]
+        download = partial(snapshot_download, name, revision=commit, allow_patterns=patterns)
         try:
-            return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
-        except OSError as error:
+            return Path(download())
+        except Exception as error:  # given a commit, some versions of the client don't fall back to the cache
+            with suppress(OSError):
+                return Path(download(local_files_only=True))
             raise UserError(f"model.name: can't copy the parts of {name}: {self._location.explain(error)}") from None
 
     def write(self, network: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
