@@ -121,6 +121,7 @@ def test_a_run_keeps_to_its_commits_and_asks_for_no_kernels(job, cache, tiny, fo
     assert isotrain.train(config)["resumed_at"] == [1]
     run, validation = Path(config.output), [f"data.validation={config.data.train}"]
     export(Trained(run, checkpoint="last"), tmp_path / "exported")
+    monkeypatch.chdir(tmp_path)  # where an exported model's transcripts go
     assert evaluate(Trained(run, validation)) == evaluate(Trained(tmp_path / "exported", validation))
     assert set(kernels) == {False}
 

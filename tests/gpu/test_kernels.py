@@ -1,15 +1,20 @@
 """Each GPU kernel against plain torch on a CPU, in fp64 where it can be."""
 
+from contextlib import nullcontext
 from itertools import accumulate
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AutoModel
 
+from isotrain.randomness.keys import seeded
 from isotrain.randomness.masks import drop, token_rows
+from isotrain.tasks.speech.spec_augment import MaskingWithoutWaits
 from isotrain.tasks.text import attention_kernels, head
 from isotrain.tasks.text.packing import AttentionOptions, Packing
 from isotrain.tasks.text.padded_attention import padded_attention
+from tests.sounds import NOISY, save_encoder
 
 LENGTHS = [1, 257, 64, 5, 130, 63]
 
@@ -99,3 +104,16 @@ def test_the_output_layers_loss(bias, logit_map, card, monkeypatch):
     assert loss.item() == pytest.approx(expected.item(), rel=1e-3)
     pairs = zip([on_gpu, *layer.parameters()], [hidden, *exact.parameters()], strict=True)
     assert max(error(x.grad, y.grad) for x, y in pairs) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_spec_augment_masks_as_the_stock_one_does(tmp_path):
+    network = AutoModel.from_pretrained(save_encoder("wavlm", tmp_path, **NOISY), use_kernels=False)
+    network.config.mask_feature_min_masks, wave, results = 0, torch.randn(1, 16000).cuda(), []
+    for masking in (nullcontext(), MaskingWithoutWaits()):
+        network.cuda().train().zero_grad()
+        with seeded(1), masking:
+            output = network(wave).last_hidden_state
+        output[..., 0].sum().backward()
+        results.append([output, network.masked_spec_embed.grad.clone()])
+    assert results[0][1].any()
+    torch.testing.assert_close(*results)

@@ -18,8 +18,9 @@ from isotrain.errors import UserError
 from isotrain.memory.forecast import Choice
 from isotrain.memory.spill import warn_if_in_memory
 from isotrain.memory.usage import free_host_bytes, resident_bytes
+from isotrain.parallel.gpus import gpu_is_usable
 from isotrain.parallel.layout import check_layout, describe_layout
-from isotrain.parallel.world import World, own_device
+from isotrain.parallel.world import World, own_device, warn_of_unusable_gpu
 from isotrain.run.logs import logging_session
 from isotrain.task import Task
 from isotrain.tasks import builtin_task
@@ -123,7 +124,7 @@ class Forecast:
 def plan(config: Config, processes: int = 1, per_host: int | None = None, task: Task | None = None) -> Forecast:
     """For a GPU that isn't here, or for more processes than there is room for here, only `memory.cap` is a limit."""
     config = config.model_copy(deep=True)
-    elsewhere = config.runtime.device == "cuda" and not torch.cuda.is_available()
+    elsewhere = config.runtime.device == "cuda" and not gpu_is_usable()
     device = torch.device("cuda") if elsewhere else own_device(config)
     per_host = per_host or (processes if device.type == "cpu" else math.gcd(processes, _GPUS_PER_HOST))
     check_layout(config.parallel, processes, per_host)
@@ -132,7 +133,9 @@ def plan(config: Config, processes: int = 1, per_host: int | None = None, task: 
     if config.train.precision == "auto":
         config.train.precision = "bf16" if elsewhere else hardware.choose_precision(config, device)
     with logging_session(config.task):
-        config.runtime.device = "cpu"  # nothing is computed
+        warn_of_unusable_gpu(config)
+        if elsewhere:
+            config.runtime.device = "cpu"  # nothing is computed
         task = task or builtin_task(config)
         data = list_data(task, config, World())
         space_evaluations(task, config, data)

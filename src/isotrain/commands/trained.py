@@ -18,9 +18,10 @@ from isotrain.commands.data import load_examples
 from isotrain.config import Config
 from isotrain.config_file import load_config
 from isotrain.data.cache import cache_folder
+from isotrain.engine import hardware
 from isotrain.engine.engine import Engine
 from isotrain.errors import UserError
-from isotrain.parallel.world import World, warn_of_unusable_gpu
+from isotrain.parallel.world import World, own_device, warn_of_unusable_gpu
 from isotrain.randomness.keys import derive, seeded
 from isotrain.run.folder import STEP_MARK, RunFolder, replacing_folder
 from isotrain.run.logs import logging_session
@@ -104,9 +105,24 @@ class Trained:
         engine.export(engine.whole_weights(folder), folder)
 
 
+def _suit_this_machine(config: Config, overrides: Sequence[str]) -> None:
+    """The run's precision stays, unless this device would have to emulate it."""
+    warn_of_unusable_gpu(config)
+    device, trained_in = own_device(config), config.train.precision
+    if device.type == "cuda":
+        hardware.configure_cudnn(attention=False)  # for the frozen encoders
+    was_asked = any(override.startswith("train.precision=") for override in overrides)
+    if trained_in != "auto" and not was_asked and not hardware.is_native(trained_in, device):
+        config.train.precision = hardware.fastest_precision(device)
+        log.info(
+            f"Computing in {config.train.precision}, since the run's {trained_in} is slow on this device. "
+            f"train.precision={trained_in} would keep it."
+        )
+
+
 def evaluate(trained: Trained) -> dict[str, float]:
     with trained.opened() as (config, exported):
-        warn_of_unusable_gpu(config)
+        _suit_this_machine(config, trained.overrides)
         task = builtin_task(config, exported)
         if (examples := load_examples(task, "validation", World())) is None:
             raise UserError("data.validation: the run has none; add data.validation=FILE")
@@ -131,8 +147,8 @@ def evaluate(trained: Trained) -> dict[str, float]:
 class Generator:
     """A trained model, loaded once."""
 
-    def __init__(self, config: Config, exported: Path) -> None:
-        warn_of_unusable_gpu(config)
+    def __init__(self, config: Config, exported: Path, overrides: Sequence[str]) -> None:
+        _suit_this_machine(config, overrides)
         self._task = builtin_task(config, exported)
         self._engine = Engine(self._task, config, World())
         self._answered = 0
@@ -157,12 +173,12 @@ def load_model(folder: Path, overrides: Sequence[str]) -> Generator:
     if (folder / MANIFEST).exists():
         raise UserError(f"{folder} is a checkpoint; export it first")
     with Trained(folder, overrides).opened() as (config, exported):
-        return Generator(config, exported)
+        return Generator(config, exported, overrides)
 
 
 def generate(trained: Trained, inputs: Sequence[str], decoding: Decoding) -> Iterator[str]:
     with trained.opened() as (config, exported):
-        yield from map(partial(Generator(config, exported), **vars(decoding)), inputs)
+        yield from map(partial(Generator(config, exported, trained.overrides), **vars(decoding)), inputs)
 
 
 def export(trained: Trained, target: Path, merge: bool = False) -> None:

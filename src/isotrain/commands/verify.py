@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isotrain.checkpoints.resume import locate
 from isotrain.checkpoints.state import load_weights
-from isotrain.commands.data import RunData, list_data, prepare_data
+from isotrain.commands.data import RunData, list_data, open_task, prepare_data
 from isotrain.commands.plan import settle_memory, start_engine
 from isotrain.config import Config, Memory, Parallel
 from isotrain.engine import hardware
@@ -23,10 +23,9 @@ from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.layout import describe_layout
 from isotrain.parallel.sharding import whole
 from isotrain.parallel.verdict import Difference, Verdict
-from isotrain.parallel.world import World, join_world
+from isotrain.parallel.world import World, join_world, warn_of_unusable_gpu
 from isotrain.run.logs import logging_session
 from isotrain.task import Task
-from isotrain.tasks import builtin_task
 from isotrain.terminal import counted, log
 
 GRADIENT_TOLERANCE, LOSS_TOLERANCE = 1e-5, 1e-4
@@ -46,7 +45,8 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
     config = config.model_copy(deep=True)
     world = join_world(config)
     with logging_session(config.task, quiet=not world.is_main):
-        task = task or builtin_task(config)
+        warn_of_unusable_gpu(config)
+        task = task or open_task(config, world)
         data = list_data(task, config, world)
         plan = settle_memory(task, config, data, world)
         prepare_data(data, world)

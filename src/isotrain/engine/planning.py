@@ -19,6 +19,7 @@ from isotrain.errors import UserError
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.forecast import MIB, Breakdown, Choice, Forecaster, Tier
 from isotrain.memory.usage import resident_bytes
+from isotrain.parallel.gpus import gpu_is_usable
 from isotrain.parallel.layout import shard_count
 from isotrain.task import Task
 from isotrain.terminal import log
@@ -96,7 +97,7 @@ class Planner:
         """Unless `thorough`, a job that is tiny beside its limit isn't traced: that takes longer than its steps."""
         self.job, self.machine, config = job, machine, job.config
         self.shards = shard_count(config.parallel, machine.processes, machine.per_host) if machine.processes > 1 else 1
-        traced_on = torch.device("cuda" if machine.device == "cuda" and torch.cuda.is_available() else "cpu")
+        traced_on = torch.device("cuda" if machine.device == "cuda" and gpu_is_usable() else "cpu")
         self.sketch = sketch = Sketch(job.task, config, machine.processes, self.shards, job.order, job.steps, traced_on)
         self._check_counts()
         self.limit = min(bytes_of(config.memory.cap) or math.inf, machine.free_bytes)

@@ -12,9 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from isotrain.randomness.keys import derive, seeded
-from isotrain.randomness.masks import MOST_DEPTHS, MOST_INDICES, MOST_SITES, Salts, Site, drop, sample_rows, site_key
-
-__all__ = ["KeyedDropout", "drawing_from", "sample_rows", "spelled_out_attention"]
+from isotrain.randomness.masks import MOST_DEPTHS, MOST_INDICES, MOST_SITES, Salts, Site, drop, site_key
 
 _active: ContextVar["KeyedDropout | None"] = ContextVar("keyed_dropout", default=None)
 

@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from isotrain.errors import UserError
 from isotrain.hub import Location, hub_problem
 from isotrain.randomness.dropout import drawing_from
 from isotrain.randomness.keys import derive, seeded
+from isotrain.tasks.speech.spec_augment import MaskingWithoutWaits
 from isotrain.tasks.stock import NO_HUB_KERNELS, drop_hub_kernels
 from isotrain.terminal import log
 
@@ -232,7 +234,8 @@ class _Waveform(Hearing):
         frames, unmasked = self.frames(window.shape[1]), None
         if frames < self.architecture.mask_time_length and hasattr(network, _MASK_VECTOR):  # SpecAugment would raise
             unmasked = window.new_zeros(1, frames, dtype=torch.bool)
-        return network(window, mask_time_indices=unmasked).last_hidden_state
+        with MaskingWithoutWaits() if window.is_cuda and network.training else nullcontext():
+            return network(window, mask_time_indices=unmasked).last_hidden_state
 
 
 _FAMILIES: dict[str, type[Hearing]] = {"whisper": _Whisper} | dict.fromkeys(["wavlm", "hubert", "wav2vec2"], _Waveform)

@@ -15,7 +15,8 @@ from isotrain.data.features import Encoding, FeatureCache
 from isotrain.data.feed import ahead
 from isotrain.data.store import THREADS, Features, will_cache
 from isotrain.parallel.world import own_device
-from isotrain.randomness.dropout import KeyedDropout, sample_rows
+from isotrain.randomness.dropout import KeyedDropout
+from isotrain.randomness.masks import sample_rows
 from isotrain.tasks.encoding import EncoderDevice, batch_bytes, batches
 from isotrain.tasks.speech.encoders import Hearing
 from isotrain.tasks.speech.recordings import Recording

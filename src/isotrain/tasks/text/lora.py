@@ -1,11 +1,13 @@
 """LoRA through PEFT: a new adapter, or one to go on with."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from safetensors import SafetensorError
 
 from isotrain.config import Lora
@@ -91,6 +93,7 @@ def add_adapter(
     except (ValueError, TypeError) as error:
         raise UserError(f"model.lora.targets: {brief(error)}") from None
     _raise_to_fp32(adapted)
+    _spare_copies(adapted)
     for name, module in network.named_modules():
         if isinstance(module, LoraLayer):
             with seeded(derive(seed, "weights", name)):
@@ -108,6 +111,24 @@ def _raise_to_fp32(adapted: Any) -> None:
             parameter.data = parameter.data.float()
 
 
+def _spare_copies(adapted: Any) -> None:
+    for module in adapted.modules():
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False  # PEFT would copy each input to fp32, and autocast back again
+        elif isinstance(module, TrainableTokensLayer):
+            module.get_merged_weights = partial(_with_trained_tokens, module)
+
+
+def _with_trained_tokens(layer: Any, adapters: list[str]) -> torch.Tensor:
+    """As PEFT's method, which copies the tokens' numbers to the GPU in a way that waits for it."""
+    weight = layer.base_layer.weight
+    for name in adapters:
+        if name in layer.trainable_tokens_delta:
+            tokens = torch.tensor(layer.token_indices[name]).to(weight.device, non_blocking=True)
+            weight = weight.index_copy(0, tokens, layer.trainable_tokens_delta[name].to(weight))
+    return weight
+
+
 def _continue_adapter(network: Any, adapter: Location, settings: Lora, trained_tokens: list[int]) -> Any:
     config = _stored_config(adapter)
     config.lora_dropout = settings.dropout
@@ -118,6 +139,7 @@ def _continue_adapter(network: Any, adapter: Location, settings: Lora, trained_t
     try:
         adapted = PeftModel.from_pretrained(network, adapter.name, config=config, **options)
         _raise_to_fp32(adapted)
+        _spare_copies(adapted)
         # Again: the first time, a 16-bit base may have rounded them, and nothing said what was missing.
         report = adapted.load_adapter(adapter.name, "default", **options)
     except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
