@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import isotrain
 from benchmarks.gpu.cases import LEARNING_RATE, LORA, Case
@@ -38,25 +39,46 @@ def _config(case: Case, folder: Path, output: Path) -> dict:
     return config | {"task": "video"}
 
 
-def time_isotrain(case: Case, folder: Path, output: Path, overrides: list[str]) -> Iterator[dict]:
+def _memory_and_choice(summary: dict) -> dict:
+    free, total = torch.cuda.mem_get_info()
+    context_bytes = total - free - torch.cuda.memory_reserved()
+    return {
+        "setting": summary["plan"]["choice"],
+        "forecast_bytes": summary["forecast_bytes"],
+        "breakdown": summary["plan"]["breakdown"],
+        "peak_bytes": torch.cuda.max_memory_reserved() + context_bytes,
+        "allocated_bytes": torch.cuda.max_memory_allocated(),
+        "context_bytes": context_bytes,
+    }
+
+
+def _print_kernels(profiler: profile) -> None:
+    kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    print(f"The kernels of one step take {sum(kernel.self_device_time_total for kernel in kernels) / 1e3:.1f} ms:")
+    for kernel in kernels[:40]:
+        print(f"{kernel.self_device_time_total / 1e3:9.2f} ms {kernel.count:6} calls  {kernel.key[:150]}")
+
+
+def time_isotrain(case: Case, folder: Path, output: Path, overrides: list[str], profiles: bool) -> Iterator[dict]:
     steps, result, record_step = [], {}, Record.update
+    last, profiler = (
+        _WARM_UP_STEPS + case.timed_steps,
+        profile(activities=[ProfilerActivity.CUDA]) if profiles else None,
+    )
 
     def update(record: Record, step: int, metrics: dict) -> None:
         record_step(record, step, metrics)
-        steps.append(metrics | {"ended": time.perf_counter()})
-        if step < _WARM_UP_STEPS + case.timed_steps + 1:
-            return
-        free, total = torch.cuda.mem_get_info()
-        context_bytes = total - free - torch.cuda.memory_reserved()
-        result.update(
-            setting=record.summary["plan"]["choice"],
-            forecast_bytes=record.summary["forecast_bytes"],
-            peak_bytes=torch.cuda.max_memory_reserved() + context_bytes,
-            allocated_bytes=torch.cuda.max_memory_allocated(),
-            context_bytes=context_bytes,
-            breakdown=record.summary["plan"]["breakdown"],
-        )
-        raise _Enough
+        if step <= last:
+            steps.append(metrics | {"ended": time.perf_counter()})
+        if step == last:
+            result.update(_memory_and_choice(record.summary))
+        if step == last and profiler is not None:
+            profiler.start()
+        elif step >= last:
+            if profiler is not None:
+                profiler.stop()
+                _print_kernels(profiler)
+            raise _Enough
 
     started = time.perf_counter()
     try:

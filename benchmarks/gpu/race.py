@@ -54,8 +54,9 @@ class Process:
 
 
 class Race:
-    def __init__(self, names: Sequence[str], folder: Path, simulated: bool, overrides: Sequence[str]) -> None:
-        self._names, self._folder, self._simulated, self._overrides = names, folder, simulated, overrides
+    def __init__(self, names: Sequence[str], folder: Path, simulated: bool, extras: Sequence[str]) -> None:
+        """`extras` are further arguments for the workers."""
+        self._names, self._folder, self._simulated, self._extras = names, folder, simulated, extras
         self._size: Size = "tiny" if simulated else "full"
         self._started: list[Process] = []
         self._contenders: dict[tuple[str, str], Process] = {}
@@ -67,7 +68,7 @@ class Race:
         output = inputs / role.replace(" ", "-")
         output.mkdir(parents=True)
         code = "import tests.simcuda; " * self._simulated + "from benchmarks.gpu.worker import main; main()"
-        arguments = ["-c", code, name, size, role, inputs, output, *self._overrides]
+        arguments = ["-c", code, name, size, role, inputs, output, *self._extras]
         # isotrain's allocator setting goes to the peers too.
         self._started.append(Process(arguments, output / "log", PYTORCH_ALLOC_CONF="expandable_segments:True"))
         return self._started[-1]
@@ -106,13 +107,18 @@ class Race:
             results = []
             for role in self._roles(name, self._size):
                 process = self._contenders[name, role]
+                started = time.monotonic()
                 problem = self._input_problems[name] or process.finish(deadline)
+                with process.log.open("a") as log:
+                    print(f"This took {time.monotonic() - started:.0f} s.", file=log)
                 path = process.log.with_name("results.jsonl")
                 lines = path.read_text().splitlines() if path.exists() else []
                 results += [{"role": role, **json.loads(line)} for line in lines]
                 results += [{"role": role, "setting": "", "problem": problem}] if problem else []
                 self.failed |= bool(problem) and "Liger" not in role
-            yield from (f"  {line}" for line in _describe(results, peak))
+            yield from (
+                f"  {line}" for line in _describe(results, peak, case.model_type == "llama")
+            )  # others draw noise
             if any("Liger" in peer for peer in case.peers) and not any("Liger" in each["role"] for each in results):
                 yield "  Liger's kernels were not tried."
 
@@ -121,7 +127,7 @@ class Race:
             process.kill()
 
 
-def _describe(results: list[dict], peak_tflops: float | None) -> Iterator[str]:
+def _describe(results: list[dict], peak_tflops: float | None, compares_losses: bool) -> Iterator[str]:
     ours = next((each for each in results if each["role"] == OURS and "seconds" in each), None)
     for each in results:
         who = f"{each['role']}, {each['setting']}".rstrip(", ")
@@ -140,7 +146,7 @@ def _describe(results: list[dict], peak_tflops: float | None) -> Iterator[str]:
         return
     if peers:
         yield f"Against the fastest peer: {min(each['seconds'] for each in peers) / ours['seconds']:.2f} times as fast"
-    if peers and "first_loss" in peers[0]:
+    if peers and compares_losses:
         yield f"Loss at step 1: {ours['first_loss']:.4f}, and the peer's {peers[0]['first_loss']:.4f}"
     forecast, peak = ours["forecast_bytes"] / 2**30, ours["peak_bytes"] / 2**30
     yield f"Memory: forecast {forecast:.1f} GiB, peak {peak:.1f} GiB ({forecast / peak - 1:+.1%})"

@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("inputs", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()
     case, role = get_case(options.case, options.size), options.role
 
@@ -29,7 +30,8 @@ def main() -> None:
     elif role == OURS:
         from benchmarks.gpu.ours import time_isotrain
 
-        work = partial(time_isotrain, case, options.inputs, options.output / "run", options.overrides)
+        profiles = options.profile and options.size != "warm-up"
+        work = partial(time_isotrain, case, options.inputs, options.output / "run", options.overrides, profiles)
     else:
         from benchmarks.gpu.peers import time_trainer, time_video_loop
 

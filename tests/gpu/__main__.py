@@ -38,6 +38,7 @@ def _parse_options():
     parser.add_argument("--checks", default="", help="further arguments for pytest, or 'none'")
     parser.add_argument("--timings", nargs="*", choices=NAMES, default=NAMES, help="the cases to time")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="isotrain's settings in the timings")
+    parser.add_argument("--profile", action="store_true", help="list isotrain's slowest kernels in the logs")
     return parser.parse_args()
 
 
@@ -60,9 +61,9 @@ def _describe_card(simulated):
 def _run_checks(options, card, folder, deadline):
     """The lines of the result, and whether all passed."""
     # Each worker holds a context on the GPU.
-    workers = max(2, min(len(os.sched_getaffinity(0)) * 5 // 8, int(card["gibibytes"] // 4)))
+    workers = max(2, min(len(os.sched_getaffinity(0)) * 3 // 4, int(card["gibibytes"] // 4)))
     arguments = ["-m", "pytest", "tests/gpu", "--numprocesses", workers, "--maxschedchunk=1", "--tb=short"]
-    arguments += ["--durations=10", "--basetemp", folder / "pytest", "-p", "no:cacheprovider"]
+    arguments += ["--durations=25", "--basetemp", folder / "pytest", "-p", "no:cacheprovider"]
     arguments += ["-p", "tests.simcuda"] * options.simulated + shlex.split(options.checks)
     outcomes = folder / "outcomes.jsonl"
     outcomes.touch()
@@ -112,9 +113,9 @@ def main():
     report(*(f"{name} is not timed: it needs a larger GPU." for name in options.timings if name not in names))
 
     with tempfile.TemporaryDirectory(prefix="isotrain-gpu-") as scratch:
-        folder, passed = Path(scratch), True
+        folder, passed, extras = Path(scratch), True, options.set + ["--profile"] * options.profile
         os.environ["ISOTRAIN_CACHE"] = str(folder / "cache")
-        with closing(Race(names, folder, options.simulated, options.set)) as race, ThreadPoolExecutor(1) as thread:
+        with closing(Race(names, folder, options.simulated, extras)) as race, ThreadPoolExecutor(1) as thread:
             has_room = card["gibibytes"] > 70 and not options.simulated  # for everything at once
             preparing = thread.submit(race.prepare, checks_deadline, warm_up=True) if has_room else None
             if options.checks != "none":

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import ExitStack
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,15 @@ import torch
 from isotrain.kernels import trust
 from tests.gpu.jobs import Jobs
 from tests.ranks import SIMULATED
+
+
+def pytest_collection_modifyitems(items):
+    """Each worker takes two tests at first. The long ones come early and apart, so that the workers finish together."""
+    own = [item for item in items if item.path.parent.name == "gpu"]
+    long = [item for item in own if any(word in item.name for word in ("compiled", "=true", "two_ranks", "one_graph"))]
+    short = [item for item in own if item not in long]
+    interleaved = [item for pair in zip_longest(long, short) for item in pair if item is not None]
+    items[:] = [item for item in items if item not in own] + interleaved
 
 
 def pytest_runtest_setup(item):

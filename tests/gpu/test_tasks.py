@@ -20,7 +20,7 @@ WAYS = {
     "compiled": ["runtime.compile=true"],
     "offloaded-compiled": [*OFFLOADED, "runtime.compile=true"],
 }
-# The slowest come first, so that the workers finish together. Any two settings meet in each task.
+# Any two settings meet in each task.
 CASES = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T4", "compiled") for task in TASKS]
 CASES += [("lora", "H100", "compiled")]
 CASES += [(name, "H100", "plain") for name in TASKS + MODELS] + [(task, "T4", "offloaded") for task in TASKS]

@@ -117,6 +117,13 @@ def _grouped_mm(left, right, offs, bias=None, out_dtype=None):
     return torch.ops.sim.device(torch._grouped_mm(*_on_host(left, right, offs), bias, out_dtype))
 
 
+def _rms_norm(x, shape, weight=None, eps=None):
+    """A CUDA build of torch has a backward kernel for it, and none for a CPU."""
+    exact, dims = x.float(), tuple(range(-len(shape), 0))
+    exact = exact * torch.rsqrt(exact.square().mean(dims, keepdim=True) + (eps or torch.finfo(torch.float32).eps))
+    return (exact if weight is None else exact * weight).to(x.dtype)
+
+
 def _counted(kernel):
     def launch(*args, **kwargs):
         library.sim_count_launch()
@@ -135,6 +142,7 @@ def install():
             _library.impl(name, _counted(partial(_softmax, getattr(aten, name))), "CUDA")
             _library.impl(backward, _counted(partial(_softmax_backward, getattr(aten, backward))), "CUDA")
         _library.impl("_grouped_mm", _counted(_grouped_mm), "CUDA")
+        _library.impl("rms_norm", _rms_norm, "AutogradCUDA")
         _library.impl("histc", _counted(_histc), "CUDA")
         _library.impl("addmm.dtype_out", _addmm_in_another_type, "CUDA")
         _library.impl("record_stream", lambda tensor, stream: None, "CUDA")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch.fx.experimental._config
 
 from isotrain.errors import brief
 from isotrain.randomness.dropout import KeyedDropout
@@ -36,6 +37,8 @@ class Compiler:
                 torch._dynamo.config.patch(specialize_float=self._on_gpu),
                 # The backward pass is compiled now, while there is still a way back.
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+                # Sizes that happen to be equal in the first batch would be compiled again once they differ.
+                torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             ):
                 return compiled()
         except torch._dynamo.exc.TorchDynamoException as error:
