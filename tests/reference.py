@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+# As a share of a typical gradient: some ten roundings of fp32.
+_ROUNDING_NOISE = 1e-6
+
 
 def load_stock(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
@@ -59,10 +62,20 @@ def train(model, batches, optimizer, scheduler=None, clip=1.0, after_step=None):
 
 
 def gradient_errors(actual, expected):
-    """Relative L2 for each parameter. One whose gradient is truly zero is held to a hundredth of a typical one."""
+    """Relative L2 for each parameter. A small gradient counts as a hundredth of a typical one.
+
+    A gradient that is truly zero, as an attention key's bias has, is rounding noise on both sides, and the two noises
+    have nothing in common. Its error is its own size, beside a typical gradient.
+    """
     assert actual.keys() == expected.keys()
-    floor = 1e-2 * torch.stack([gradient.norm() for gradient in expected.values()]).median()
-    return {name: float((actual[name].cpu() - g).norm() / g.norm().clamp(min=floor)) for name, g in expected.items()}
+    typical = torch.stack([gradient.norm() for gradient in expected.values()]).median()
+
+    def error(found, wanted):
+        if wanted.norm() < _ROUNDING_NOISE * typical:
+            return found.norm() / typical
+        return (found - wanted).norm() / wanted.norm().clamp(min=1e-2 * typical)
+
+    return {name: float(error(actual[name].cpu(), gradient)) for name, gradient in expected.items()}
 
 
 def assert_same_gradients(actual, expected, tolerance=1e-5):
