@@ -73,7 +73,7 @@ _CASES = {
             "Trainer": [Setting(8), Setting(4, True), Setting(8, True), Setting(16, True)],
             "Trainer with Liger": [Setting(8), Setting(16)],
         },
-        gibibytes=24,
+        gibibytes=23,
     ),
     "llama-8b": Case(
         title="Llama 8B, LoRA",

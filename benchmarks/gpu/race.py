@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -100,7 +101,8 @@ class Race:
 
     def run(self, card: str, deadline: float) -> Iterator[str]:
         """The lines of the result."""
-        peak = next((rate for word, rate in _PEAK_TFLOPS.items() if word in card and not self._simulated), None)
+        rates = [rate for model, rate in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", card)]
+        peak = rates[0] if rates and not self._simulated else None
         for name in self._names:
             case = get_case(name, self._size)
             yield f"{case.title}: {case.batch_size} samples a step"

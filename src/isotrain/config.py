@@ -390,7 +390,7 @@ class Memory(Section):
 
 class Runtime(Section):
     device: Auto | Literal["cpu", "cuda"] = "auto"
-    """`auto` is a GPU, if there is one."""
+    """`auto` is a GPU, if PyTorch can use one."""
     micro_batch_tokens: Auto | Count = "auto"
     """Tokens on a rank at a time; a longer sample goes alone. `auto` is the [fastest that fits](memory.md)."""
     compile: Auto | bool = "auto"
