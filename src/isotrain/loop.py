@@ -32,9 +32,12 @@ class Loop:
         config, steps = self.engine.config, self.updater.steps
         if config.eval.at_start and self.record.step == 0:
             self.evaluate(0)
-        for step in range(self.record.step + 1, steps + 1):
+        first = self.record.step + 1
+        for step in range(first, steps + 1):
             with self.profiler.step(step):
                 self.train(step)
+            if step == first:
+                self.engine.report_fallbacks()
             if step == steps or _due(step, config.eval.every):
                 self.evaluate(step)
             self.saver.poll()

@@ -10,6 +10,8 @@ from isotrain.engine import compiling
 from isotrain.kernels import trust
 from isotrain.tasks.text import attention_kernels
 from tests import reference
+from tests.parallel.test_layouts import layout
+from tests.ranks import on_ranks
 from tests.running import first_step, losses, own_gradients, start
 
 
@@ -36,6 +38,7 @@ def test_a_faulty_attention_kernel(fault, jobs, card):
     isotrain.train(sound)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trust, "_problems", {})
+        patch.setattr(trust, "failures", {})
         patch.setattr(attention_kernels, "varlen_attn", fault)
         assert isotrain.train(faulty)["path"] == "fast"
     warning = "The GPU kernel for variable-length attention doesn't work here"
@@ -52,6 +55,29 @@ def test_a_block_that_fails_to_compile(jobs, monkeypatch):
     isotrain.train(plain), isotrain.train(asked)
     assert log_of(asked).count("Training without compilation: a block failed to compile") == 1
     assert losses(asked.output) == pytest.approx(losses(plain.output), rel=1e-5)
+
+
+def train_with_a_failing_compiler_on_rank_1(configs):
+    def compile(self, forward):
+        backend = raises if torch.distributed.get_rank() == 1 else "eager"
+        return torch._dynamo.optimize(backend)(forward)
+
+    compiling.Compiler.compile = compile
+    for config in configs:
+        torch._dynamo.reset()
+        isotrain.train(config)
+
+
+def test_a_block_that_fails_to_compile_on_one_rank(jobs):
+    plain, sharded, split = (
+        jobs("llama", "train.steps=2", *settings)
+        for settings in ([], ["runtime.compile=true"], ["runtime.compile=true", layout(2, 2)])
+    )
+    isotrain.train(plain)
+    on_ranks(2, train_with_a_failing_compiler_on_rank_1, [sharded, split], on_gpus=True)
+    assert "On rank 1: Training without compilation" in log_of(sharded)
+    for config in (sharded, split):
+        assert losses(config.output) == pytest.approx(losses(plain.output), rel=1e-5)
 
 
 @pytest.mark.simulated

@@ -49,6 +49,7 @@ TRITON = attention_kernels.triton_attention
         (padded_attention, torch.float32, 12, 70, 2.0, 0.2),
         (padded_attention, torch.float32, 16, None, None, 0.0),
         (padded_attention, torch.float16, 64, 70, None, 0.0),
+        (attention_kernels.sample_by_sample, torch.float16, 64, None, None, 0.0),
         pytest.param(TRITON, torch.bfloat16, 64, None, None, 0.2, marks=pytest.mark.triton),
         pytest.param(TRITON, torch.float16, 72, 70, 2.0, 0.2, marks=pytest.mark.triton),
         pytest.param(TRITON, torch.bfloat16, 256, 3, 2.0, 0.0, marks=pytest.mark.triton),

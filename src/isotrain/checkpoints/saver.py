@@ -36,7 +36,7 @@ from isotrain.run.folder import RunFolder, sync, to_json
 from isotrain.terminal import log, working
 
 
-class _WithoutCopies(dcp.DefaultSavePlanner):
+class _OneAtATime(dcp.DefaultSavePlanner):
     """The writer keeps every tensor that it has written until its file ends. So it gets none that holds memory."""
 
     _staged: Tensor | None = None
@@ -151,7 +151,7 @@ class Saver:
             dcp.save(
                 tensors,
                 storage_writer=writer,
-                planner=_WithoutCopies(),
+                planner=_OneAtATime(),
                 process_group=world.patient,
                 no_dist=world.size == 1,
             )

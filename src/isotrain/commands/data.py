@@ -101,7 +101,7 @@ def _encode_on_all_ranks(cache: FeatureCache, world: World) -> None:
     if not world.on_main(lambda: cache.is_used):
         return
     for encoding in cache.encodings:
-        if world.size > 1 and all(world.each(encoding.fits_every_rank)):
+        if world.size > 1 and all(world.each(partial(encoding.fits_every_rank, world.local_size))):
             with_workers(world, encoding.encode_chunk, partial(encoding.fill, ranks=world.size))
         else:
             world.on_main(encoding.fill)

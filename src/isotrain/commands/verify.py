@@ -100,9 +100,8 @@ def _trace(engine: Engine, data: RunData, steps: int) -> _Trace:
         work = engine.plan(data.training, data.order.draws(step))
         loss = engine.backward(work, updater.counters.loss_scale)
         while not math.isfinite(updater.gradient_norm()) and updater.counters.loss_scale > 1:
-            updater.update(
-                step, torch.zeros_like(loss)
-            )  # it only lowers fp16's loss scale, so both sides make the same steps
+            # This only lowers fp16's loss scale, so both sides make the same steps.
+            updater.update(step, torch.zeros_like(loss))
             loss = engine.backward(work, updater.counters.loss_scale)
         for name, parameter in updater.trained.items() if step == 1 else []:
             assert parameter.grad is not None

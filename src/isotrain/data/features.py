@@ -29,8 +29,8 @@ class Encoding:
     encode: Callable[[Sequence[int]], list[Tensor]]
     free: Callable[[], None]
     description: str
-    #: Whether there is room for a copy of the encoder on each rank.
-    fits_every_rank: Callable[[], bool] = lambda: True
+    #: Whether there is room for a copy of the encoder on each of this many ranks of a host.
+    fits_every_rank: Callable[[int], bool] = lambda ranks: True
 
     def missing_bytes(self) -> int:
         return sum(map(self.item_bytes, self.features.missing()))

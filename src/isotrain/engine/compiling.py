@@ -14,11 +14,14 @@ from isotrain.terminal import log
 
 # On a CPU, GELU's tanh is three times as fast by way of `exp`.
 _OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}
+_MOST_GRAPHS = 32
 
 
 class Compiler:
-    def __init__(self, device: torch.device) -> None:
-        self.failed, self._on_gpu = False, device.type == "cuda"
+    def __init__(self, device: torch.device, blocks_communicate: bool) -> None:
+        self._on_gpu, self._blocks_communicate = device.type == "cuda", blocks_communicate
+        #: The warning that was given, if a block has failed to compile.
+        self.failure: str | None = None
         # Between graphs, dynamo would compile the mode's dispatcher as a frame of its own, with guards that can't tell
         # `x.shape` from `x.dtype`. This stops that, and it is still traced as part of a block.
         torch._dynamo.eval_frame.skip_code(KeyedDropout.__torch_function__.__code__)
@@ -29,12 +32,16 @@ class Compiler:
 
     def attempt(self, compiled: Callable[[], Any], eager: Callable[[], Any]) -> Any:
         """The result of `compiled`; or of `eager`, from the first time that a block fails to compile."""
-        if self.failed:
+        if self.failure is not None:
             return eager()
         try:
             with (
                 # A dropout rate has to be a constant for its mask to be compiled.
                 torch._dynamo.config.patch(specialize_float=self._on_gpu),
+                # Running a block again would repeat its collectives on this rank alone, so dynamo falls back in place.
+                torch._dynamo.config.patch(suppress_errors=self._blocks_communicate),
+                # Past this limit a block runs uncompiled, and takes more memory than was planned.
+                torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
                 # The backward pass is compiled now, while there is still a way back.
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
                 # Sizes that happen to be equal in the first batch would be compiled again once they differ.
@@ -42,7 +49,10 @@ class Compiler:
             ):
                 return compiled()
         except torch._dynamo.exc.TorchDynamoException as error:
-            self.failed = True
+            self.failure = (
+                f"Training without compilation: a block failed to compile ({brief(error)}). "
+                "That takes more memory than was planned; runtime.compile=false plans for it."
+            )
             log.debug("A block failed to compile.", exc_info=True)
-            log.warning(f"Training without compilation: a block failed to compile ({brief(error)})")
+            log.warning(self.failure)
         return eager()

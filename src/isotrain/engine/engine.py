@@ -23,6 +23,7 @@ from isotrain.engine.compiling import Compiler
 from isotrain.engine.offload import Offload
 from isotrain.engine.patterns import matching
 from isotrain.engine.products import products_by_onednn, wants_onednn
+from isotrain.kernels import trust
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.spill import MappedFiles, Spill, sweeping
 from isotrain.memory.usage import explaining_memory, limit_gpu
@@ -57,6 +58,7 @@ class Engine:
         #: What is known of the run's exactness, for the summary.
         self.facts: dict[str, Any] = {}
         self._loader = Loader(self.device)
+        self._compiler: Compiler | None = None
         self._products: Callable[[], AbstractContextManager[None]] = nullcontext
         if self.device.type == "cuda" and (cap := bytes_of(config.memory.cap)) is not None:
             limit_gpu(self.device, cap)
@@ -112,11 +114,23 @@ class Engine:
             self._products, self._loader.ahead = products_by_onednn, False
         compiles = hardware.choose_compile(self.config, self.device, steps * flops / self.world.size)
         self.config.runtime.compile = all(self.world.gather(compiles))
-        compiler = Compiler(self.device) if self.config.runtime.compile else None
+        if self.config.runtime.compile:
+            self._compiler = Compiler(self.device, blocks_communicate=self.mesh.sequence is not None)
         for number, call in enumerate(self._calls):
             call.recompute = number < recomputed
-            if compiler is not None:
-                call.compile(compiler, self.device)
+            if self._compiler is not None:
+                call.compile(self._compiler, self.device)
+
+    def report_fallbacks(self) -> None:
+        """Only rank 0 logs, and another host may lack a compiler that it has."""
+        own = set(trust.failures.values())
+        if self._compiler is not None and self._compiler.failure is not None:
+            own.add(self._compiler.failure)
+        said = set(own)
+        for rank, warnings in enumerate(self.world.gather(own)):
+            for warning in sorted(warnings - said):
+                log.warning(f"On rank {rank}: {warning}")
+            said |= warnings
 
     def plan(self, examples: Examples, draws: Sequence[Draw]) -> Work:
         """This rank's micro-batches of these draws."""

@@ -218,11 +218,23 @@ def _worst_cases(examples: Examples, cutter: Cutter, batch_size: int) -> Iterato
 
 def _heaviest(micro_batches: Iterator[list[Draw]], examples: Examples) -> list[list[Draw]]:
     """The one with the most tokens; and, if they are far more, the most pairs of tokens, or the most targets."""
+
+    def tokens(draws: list[Draw]) -> float:
+        return sum(map(examples.size, draws))
+
+    def pairs(draws: list[Draw]) -> float:
+        return sum(examples.size(draw) ** 2 for draw in draws)
+
+    def padded_pairs(draws: list[Draw]) -> float:
+        return tokens(draws) * max(map(examples.size, draws))
+
+    def targets(draws: list[Draw]) -> float:
+        return sum(map(examples.weight, draws))
+
     candidates = list(micro_batches)
-    measures = [examples.size, lambda draw: examples.size(draw) ** 2, examples.weight]
-    found: list[list[Draw]] = []
-    for measure, margin in zip(measures, (1, 1.5, 4), strict=True):
-        best = max(candidates, key=lambda draws: sum(map(measure, draws)))
-        if not found or sum(map(measure, best)) > margin * max(sum(map(measure, draws)) for draws in found):
+    found = [max(candidates, key=tokens)]
+    for measure, margin in [(pairs, 1.5), (padded_pairs, 1.5), (targets, 4)]:
+        best = max(candidates, key=measure)
+        if measure(best) > margin * max(map(measure, found)):
             found.append(best)
     return found

@@ -36,7 +36,9 @@ class GradientCollector:
             _, oldest = self._sent.pop(0)
             arrived, _ = self._sent[0]
             arrived.synchronize()
-            self._accumulate(oldest)
+            # A block that runs several times may have a later copy on its way. Its turn comes again.
+            if all(oldest is not later for _, later in self._sent):
+                self._accumulate(oldest)
 
     def _accumulate(self, parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:

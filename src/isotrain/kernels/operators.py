@@ -72,10 +72,10 @@ def attention(
 
     Tensors are [tokens, heads, dim]. `row_keys` is [heads, tokens], and `column_keys` has one for each position.
     """
-    from isotrain.kernels.triton_attention import Problem, forward
+    from isotrain.kernels.triton_attention import Settings, forward
 
-    problem = Problem(bounds, row_keys, column_keys, longest, window, scale, softcap, threshold, keep_scale)
-    return forward(query.contiguous(), key.contiguous(), value.contiguous(), problem)
+    settings = Settings(bounds, row_keys, column_keys, longest, window, scale, softcap, threshold, keep_scale)
+    return forward(query.contiguous(), key.contiguous(), value.contiguous(), settings)
 
 
 @attention.register_fake
@@ -101,11 +101,11 @@ def _attention_backward(
     threshold: int,
     keep_scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from isotrain.kernels.triton_attention import Problem, backward
+    from isotrain.kernels.triton_attention import Settings, backward
 
-    problem = Problem(bounds, row_keys, column_keys, longest, window, scale, softcap, threshold, keep_scale)
+    settings = Settings(bounds, row_keys, column_keys, longest, window, scale, softcap, threshold, keep_scale)
     query, key, value, output, output_grad = (x.contiguous() for x in (query, key, value, output, output_grad))
-    return backward(query, key, value, output, output_grad, log_sum_exp, problem)
+    return backward(query, key, value, output, output_grad, log_sum_exp, settings)
 
 
 @_attention_backward.register_fake

@@ -18,7 +18,7 @@ _HIDDEN = tl.constexpr(-1e30)
 _VARYING = ["tokens", "window", "threshold"]
 
 
-class Problem(NamedTuple):
+class Settings(NamedTuple):
     bounds: Tensor
     row_keys: Tensor | None
     column_keys: Tensor | None
@@ -269,45 +269,45 @@ def _key_and_value_gradients(
     tl.store(addresses, v_grad, exists)
 
 
-def _launch(kernel: Any, heads: int, problem: Problem, query: Tensor, key: Tensor, *tensors: Tensor) -> None:
+def _launch(kernel: Any, heads: int, settings: Settings, query: Tensor, key: Tensor, *tensors: Tensor) -> None:
     tokens, query_heads, dim = query.shape
     tile = 64 if dim <= 128 else 32  # what fits the shared memory of consumer cards
-    kernel[triton.cdiv(problem.longest, tile), heads, len(problem.bounds) - 1](
+    kernel[triton.cdiv(settings.longest, tile), heads, len(settings.bounds) - 1](
         query,
         key,
         *tensors,
-        bounds=problem.bounds,
-        row_keys=problem.row_keys,
-        column_keys=problem.column_keys,
+        bounds=settings.bounds,
+        row_keys=settings.row_keys,
+        column_keys=settings.column_keys,
         tokens=tokens,
-        window=problem.window or _NO_WINDOW,
-        scale=problem.scale,
-        softcap=problem.softcap or 1.0,
-        threshold=problem.threshold,
-        keep_scale=problem.keep_scale,
+        window=settings.window or _NO_WINDOW,
+        scale=settings.scale,
+        softcap=settings.softcap or 1.0,
+        threshold=settings.threshold,
+        keep_scale=settings.keep_scale,
         HEADS=query_heads,
         KEY_HEADS=key.shape[1],
         DIM=dim,
         PADDED_DIM=max(16, triton.next_power_of_2(dim)),
         TILE=tile,
-        CAPPED=problem.softcap is not None,
-        DROPS=problem.row_keys is not None,
+        CAPPED=settings.softcap is not None,
+        DROPS=settings.row_keys is not None,
         num_stages=2,
     )
 
 
-def forward(query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+def forward(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     tokens, heads, _ = query.shape
     output, log_sum_exp = torch.empty_like(query), query.new_empty(heads, tokens, dtype=torch.float32)
-    _launch(_forward, heads, problem, query, key, value, output, log_sum_exp)
+    _launch(_forward, heads, settings, query, key, value, output, log_sum_exp)
     return output, log_sum_exp
 
 
 def backward(
-    query: Tensor, key: Tensor, value: Tensor, output: Tensor, grad: Tensor, log_sum_exp: Tensor, problem: Problem
+    query: Tensor, key: Tensor, value: Tensor, output: Tensor, grad: Tensor, log_sum_exp: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     query_grad, key_grad, value_grad, deltas = map(torch.empty_like, (query, key, value, log_sum_exp))
-    _launch(_query_gradient, query.shape[1], problem, query, key, value, output, grad, log_sum_exp, deltas, query_grad)
+    _launch(_query_gradient, query.shape[1], settings, query, key, value, output, grad, log_sum_exp, deltas, query_grad)
     tensors = query, key, value, grad, log_sum_exp, deltas, key_grad, value_grad
-    _launch(_key_and_value_gradients, key.shape[1], problem, *tensors)
+    _launch(_key_and_value_gradients, key.shape[1], settings, *tensors)
     return query_grad, key_grad, value_grad

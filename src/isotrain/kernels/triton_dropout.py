@@ -1,4 +1,4 @@
-"""Keyed dropout in one pass over the tensor, with the hash of `randomness/dropout.py`. No mask is stored."""
+"""Keyed dropout in one pass over the tensor, with the hash of `randomness/masks.py`. No mask is stored."""
 
 import torch
 import triton

@@ -12,6 +12,8 @@ from isotrain.terminal import log
 
 _problems: dict[Hashable, str | None] = {}
 _reported: set[str] = set()
+#: The warning for each kernel that has failed in this process.
+failures: dict[str, str] = {}
 
 
 def has_ampere_features() -> bool:
@@ -27,9 +29,11 @@ def passes(name: str, check: Callable[..., None], *arguments: Hashable) -> bool:
         with ThreadPoolExecutor(1) as thread:
             _problems[key] = thread.submit(_problem, torch.cuda.current_device(), check, *arguments).result()
     problem = _problems[key]
-    if problem is not None and name not in _reported and log.isEnabledFor(logging.WARNING):
-        _reported.add(name)
-        log.warning(f"The GPU kernel for {name} doesn't work here ({problem}). A slower path takes its place.")
+    if problem is not None:
+        failures[name] = f"The GPU kernel for {name} doesn't work here ({problem}). A slower path takes its place."
+        if name not in _reported and log.isEnabledFor(logging.WARNING):
+            _reported.add(name)
+            log.warning(failures[name])
     return problem is None
 
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from torch.distributed.fsdp import FSDPModule
 
 from isotrain.memory.trace import Footprint, Load
 
 MIB = 2**20
+# Before torch 2.13, `Sharding` makes the root's gradients at the start of the backward pass.
+_ZEROES_GRADIENTS_EARLY = not hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 Tier = Literal["none", "cpu", "disk"]
 
 # The share that the allocator holds beyond what is in use: of the heap on a CPU, and of everything on a GPU.
@@ -164,7 +167,9 @@ class Forecaster:
         # Two blocks are gathered at a time, through a buffer; a gradient is copied into one to be reduced.
         block = max((unit.gathered for unit in blocks), default=0) * (3 if len(lasting) < len(blocks) else 1)
         total[0] += block + 2 * max((unit.whole_gradients for unit in blocks), default=0)
-        total[1] += root.gathered + root.whole_gradients * (not self.stage)
+        total[1] += root.gathered
+        if self.stage in (None, 0) or _ZEROES_GRADIENTS_EARLY:
+            total[1] += root.whole_gradients
         return total
 
     def seconds(self, choice: Choice, demand: Demand) -> float:

@@ -53,9 +53,11 @@ def arena_in_memory(sizes: Iterable[int]) -> Arena:
 
 class _PinnedMapping(mmap.mmap):
     address: int | None = None
+    device = 0
 
     def __del__(self) -> None:
         if self.address is not None and not sys.is_finalizing():
+            torch.cuda.synchronize(self.device)  # a copy may still be on its way
             torch.cuda.cudart().cudaHostUnregister(self.address)
 
 
@@ -64,8 +66,14 @@ def pinned_arena(sizes: Iterable[int]) -> Arena:
     mapping = _PinnedMapping(-1, _room(sizes), mmap.MAP_PRIVATE)
     arena = Arena(mapping)
     address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
-    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(mapping), 0))
-    mapping.address = address
+    try:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(mapping), 0))
+    except torch.cuda.CudaError as error:
+        raise UserError(
+            f"memory.offload: the system won't pin {len(mapping):,} more bytes of host memory ({error}). "
+            "memory.offload=disk needs none."
+        ) from None
+    mapping.address, mapping.device = address, torch.cuda.current_device()
     return arena
 
 

@@ -51,9 +51,11 @@ def explaining_memory(config: Config) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
             raise
+        uncompiled = " If a block failed to compile, runtime.compile=false plans for that."
         raise TrainingError(
             f"out of memory. These keep the result: a lower memory.cap, a lower runtime.micro_batch_tokens (now "
             f"{config.runtime.micro_batch_tokens}), memory.recompute=true, memory.offload=disk, or more processes "
             "with parallel.zero=3. "
             "These change it: a lower data.max_length, or model.lora."
+            + (uncompiled if config.runtime.compile is True else "")
         ) from error

@@ -98,7 +98,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, real_keys: Tensor | None =
     if not query.numel():  # a rank without positions still has to reach every weight, and every exchange
         return query + (key.sum() + value.sum())
     if query.is_cuda and real_keys is None and query.shape[1] <= _SHORT and key.shape[1] <= _SHORT:
-        scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * query.shape[-1] ** -0.5
+        scores = torch.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
         return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).to(value.dtype), value)
     if query.shape[2] > _MOST_HEADS:
         parts = zip(*(x.split(_MOST_HEADS, 2) for x in (query, key, value)), strict=True)

@@ -55,7 +55,8 @@ class Mesh:
 @cache
 def _own_group(default_group: object, width: int, transposed: bool, timeout: float) -> Any:
     """With the ranks laid out in rows of `width`, the group of this rank's row, or of its column."""
-    if width == dist.get_world_size() and not transposed and dist.get_backend() != "gloo":
+    has_all_ranks = width == (1 if transposed else dist.get_world_size())
+    if has_all_ranks and dist.get_backend() != "gloo":
         return default_group  # each of NCCL's communicators holds buffers on the GPU
     grid = torch.arange(dist.get_world_size()).view(-1, width)
     ranks = (grid.T if transposed else grid).tolist()

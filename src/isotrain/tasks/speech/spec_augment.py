@@ -15,7 +15,9 @@ class MaskingWithoutWaits(TorchFunctionMode):
         if func is torch.tensor and kwargs.get("device") is not None:
             return func(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"], non_blocking=True)
         if func is Tensor.to and args[0].is_cpu and isinstance(args[-1], torch.device):  # WavLM's relative positions
-            return func(*args, **kwargs | {"non_blocking": True})
+            # Megabytes, which the driver copies asynchronously only from pinned memory.
+            source = args[0].pin_memory() if args[-1].type == "cuda" and type(args[0]) is Tensor else args[0]
+            return func(source, *args[1:], **kwargs | {"non_blocking": True})
         if func is Tensor.__setitem__ and _fills_by_mask(*args):
             target, mask, value = args
             mask = mask.reshape(*mask.shape, *[1] * (target.ndim - mask.ndim))

@@ -105,7 +105,7 @@ def _attend_uncompiled(
     options = _with_dropout_site(options, packing)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, first_head: int) -> Tensor:
-        kernel = fused_kernel(query, key, value, packing, options) or unfused_kernel(query)
+        kernel = fused_kernel(query, key, value, packing, options) or unfused_kernel(query, packing)
         return kernel(query, key, value, packing, options._replace(first_head=first_head))
 
     if packing.group is None:

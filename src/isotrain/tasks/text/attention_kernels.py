@@ -21,6 +21,8 @@ from isotrain.tasks.text.padded_attention import padded_attention
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Packing, AttentionOptions], Tensor]
 
+# A longer sample fills a GPU by itself, and would make the mask of a padded batch take gigabytes.
+_LONGEST_PADDED = 2048
 # torch 2.11 has no such argument. The kernel behind it takes grouped heads all the same.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -39,6 +41,8 @@ def sample_by_sample(query: Tensor, key: Tensor, value: Tensor, packing: Packing
             continue
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         if options.is_plain:
+            if q.is_cuda:  # without FlashAttention, grouped heads would get the kernel with quadratic memory
+                k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
             grouped = k.shape[1] != q.shape[1]
             output = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
@@ -101,8 +105,8 @@ def fused_kernel(
     return _FUSED[name] if name else None
 
 
-def unfused_kernel(query: Tensor) -> Kernel:
-    return padded_attention if query.is_cuda else sample_by_sample
+def unfused_kernel(query: Tensor, packing: Packing) -> Kernel:
+    return padded_attention if query.is_cuda and packing.longest <= _LONGEST_PADDED else sample_by_sample
 
 
 @torch.compiler.assume_constant_result

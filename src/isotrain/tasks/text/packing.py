@@ -41,5 +41,5 @@ class AttentionOptions(NamedTuple):
 
 def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     """For positions in one sample, [queries, keys]."""
-    distance = queries[:, None] - keys
-    return (distance >= 0) if window is None else (distance >= 0) & (distance < window)
+    sees = queries[:, None] >= keys
+    return sees if window is None else sees & (queries[:, None] - window < keys)

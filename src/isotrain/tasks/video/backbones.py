@@ -39,6 +39,8 @@ class Query(NamedTuple):
 class Backbone(ABC):
     network_class: type[Pretrained]
     weights_file = "model"
+    #: Whether clips of different shapes share a micro-batch.
+    mixes_shapes = False
 
     def __init__(self, settings: Model, values: Mapping[str, Any]) -> None:
         """`values` are the fields of the config that are given. For fresh weights, `fit` adds what the encoders say."""
@@ -181,6 +183,7 @@ class _STDiT3(Backbone):
 
 class _DiT(Backbone):
     network_class = DiT
+    mixes_shapes = True
 
     @property
     def patch(self) -> tuple[int, int, int]:

@@ -18,6 +18,7 @@ from isotrain.config import Config, bytes_of
 from isotrain.data.store import model_digest
 from isotrain.errors import UserError
 from isotrain.hub import locate
+from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.world import own_device
 from isotrain.tasks.encoding import EncoderDevice, batches
 from isotrain.tasks.stock import NO_HUB_KERNELS, drop_hub_kernels
@@ -80,6 +81,10 @@ class CaptionEncoder:
         if self._network is not None or self._device.device.type != "cuda":
             return not self._moved_to_host
         return self.working_bytes() < min(self._cap or math.inf, torch.cuda.mem_get_info(self._device.device)[0])
+
+    def fits_every_rank(self, ranks: int) -> bool:
+        """Each rank loads it through the host's memory, which may have no room for a large T5 for each of its GPUs."""
+        return self.fits_device() and self.working_bytes() < free_host_bytes(ranks)
 
     def tokenize(self, captions: Sequence[str]) -> list[tuple[list[int], bool]]:
         """Each caption's ids, and whether it was shortened."""

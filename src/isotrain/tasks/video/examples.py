@@ -115,7 +115,7 @@ class VideoExamples(Examples):
             encode=lambda items: setup.captions.encode_all([self._ids[n] for n in items], batch_bytes(self._config)),
             free=setup.free_encoders,
             description="Encoding, caption",
-            fits_every_rank=setup.captions.fits_device,  # a host has no room for a large T5 for each of its GPUs
+            fits_every_rank=setup.captions.fits_every_rank,
         )
         return FeatureCache(self._config, f"data.{self._split}", [captions, latents])
 

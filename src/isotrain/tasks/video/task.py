@@ -40,12 +40,12 @@ _CLIP = "openai/clip-vit-base-patch32"
 
 
 class VideoTask(BuiltinTask):
-    few_attention_shapes = True
     decoding_options: tuple[str, ...] = ("size", "frames", "fps", "steps", "guidance", "first_frame", "redraw", "out")
 
     def __init__(self, config: Config, exported: Path | None = None) -> None:
         super().__init__(config)
         self.setup = self._set_up(exported)
+        self.few_attention_shapes = not self.setup.backbone.mixes_shapes
         self.setup.sampler(Shape(1, 1, 1), config.eval.sampler_steps, "eval.sampler_steps")  # so that it fails now
         config.eval.samples = 2 if config.eval.samples is None else config.eval.samples
         self._usual_shape: Shape | None = None
