@@ -1,12 +1,12 @@
 """A checkpoint on disk: tensors by `torch.distributed.checkpoint`, scalars in JSON, and a manifest of checksums."""
 
 import json
-import os
 import pickle
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from isotrain.config import Config
 from isotrain.errors import UserError, brief
 from isotrain.run.folder import FORMAT_VERSION
+from isotrain.terminal import log
 
 MANIFEST, STATE, METADATA = "manifest.json", "state.json", ".metadata"
 
@@ -66,15 +67,27 @@ def _manifest_text(version: int, files: Mapping[str, Any]) -> str:
     return json.dumps(content | {"xxh3_128": own}, sort_keys=True, indent=1) + "\n"
 
 
-def write_synced(path: Path, text: str) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def write_manifest(folder: Path, files: Mapping[str, Any]) -> None:
-    write_synced(folder / MANIFEST, _manifest_text(FORMAT_VERSION, files))
+    (folder / MANIFEST).write_text(_manifest_text(FORMAT_VERSION, files), encoding="utf-8")
+
+
+def set_aside(path: Path, reason: str) -> Path:
+    names = (path.with_suffix(f".{reason}" + (f"-{number}" if number > 1 else "")) for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def remove_checkpoint(path: Path) -> None:
+    """Our files, and none that the user has added. One that was moved away and linked is the user's altogether."""
+    if path.is_symlink():
+        return
+    path = path.rename(path.with_suffix(".removing"))
+    for file in list(path.iterdir()):
+        if re.fullmatch(r"__\d+_\d+\.distcp", file.name) or file.name in (MANIFEST, STATE, METADATA):
+            file.unlink()
+    if any(path.iterdir()):
+        log.warning(f"{path.stem} is removed, except for what was added to it: see {set_aside(path, 'yours')}")
+    else:
+        path.rmdir()
 
 
 class _AllowList(pickle.Unpickler):

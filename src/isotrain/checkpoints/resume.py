@@ -1,13 +1,11 @@
 """Finds where a run left off, and decides whether this command is the same run."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoints.format import Checkpoint, Damaged, open_checkpoint, published
+from isotrain.checkpoints.format import Checkpoint, Damaged, open_checkpoint, published, remove_checkpoint, set_aside
 from isotrain.config import Config, Model, bytes_of, flattened
 from isotrain.engine.schedule import rate_factor
 from isotrain.errors import UserError
@@ -39,25 +37,29 @@ class Earlier:
 
 
 def find_earlier(folder: RunFolder) -> Earlier | None:
-    last = folder.read_summary() if folder.summary.is_file() else {}
-    finished = last.get("status") == "finished" and folder.model_step() == last.get("model_step")
+    last = folder.own_summary() or {}
+    finished = last.get("status") == "finished" and folder.has_model()
     if (checkpoint := _newest_whole(folder.checkpoints)) is not None:
-        return Earlier(
-            checkpoint.config, checkpoint.state["summary"], checkpoint, finished and checkpoint.step == last["step"]
-        )
+        # If the model is not known to be the final one, it is written again.
+        finished = finished and checkpoint.step == last["step"] and folder.model_step() == last.get("model_step")
+        return Earlier(checkpoint.config, checkpoint.state["summary"], checkpoint, finished)
     if (step := last.get("checkpoint_step")) and not finished:
         raise UserError(
             f"{folder.checkpoints} held a checkpoint of step {step}, and holds none now. "
             "Put it back; to start afresh, choose another output."
         )
-    return Earlier(folder.read_config([]), last, None, finished) if last and folder.metrics.exists() else None
+    if not folder.metrics.is_file() and not folder.has_model():
+        return None
+    if not folder.config.is_file():
+        raise UserError(f"output: {folder.path} holds another run, whose config.yaml is gone; choose another output")
+    return Earlier(folder.read_config([]), last, None, finished)
 
 
 def _newest_whole(folder: Path) -> Checkpoint | None:
     for path in folder.glob("step-*.removing"):
-        shutil.rmtree(path)
+        remove_checkpoint(path)
     for path in folder.glob("step-*.partial"):
-        log.warning(f"{path} was never finished. It is set aside as {_set_aside(path, 'unfinished').name}.")
+        log.warning(f"{path} was never finished. It is set aside as {set_aside(path, 'unfinished').name}.")
     damaged: dict[Path, Damaged] = {}
     for path in reversed(published(folder).values()):
         try:
@@ -66,18 +68,13 @@ def _newest_whole(folder: Path) -> Checkpoint | None:
             damaged[path] = problem
             continue
         for bad, reason in damaged.items():
-            log.warning(f"{reason}. That checkpoint is set aside as {_set_aside(bad, 'damaged').name}.")
+            log.warning(f"{reason}. That checkpoint is set aside as {set_aside(bad, 'damaged').name}.")
         return checkpoint
     if damaged:  # they stay in place: the cause may pass, and the next attempt must not start afresh either
         raise UserError(
             f"no checkpoint is whole: {'; '.join(map(str, damaged.values()))}. To start afresh, choose another output."
         )
     return None
-
-
-def _set_aside(path: Path, reason: str) -> Path:
-    names = (path.with_suffix(f".{reason}" + (f"-{number}" if number > 1 else "")) for number in count(1))
-    return path.rename(next(name for name in names if not name.exists()))
 
 
 def reuse_choices(config: Config, earlier: Earlier, device: str, processes: int) -> Choice | None:

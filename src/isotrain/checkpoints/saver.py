@@ -1,14 +1,12 @@
 """Writes checkpoints, beside training where memory allows, and publishes each only once it is whole."""
 
 import json
-import os
-import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +20,22 @@ from isotrain.checkpoints.format import (
     describe_file,
     folder_name,
     published,
+    remove_checkpoint,
     write_manifest,
-    write_synced,
 )
 from isotrain.checkpoints.state import State
 from isotrain.data.cache import cache_folder
-from isotrain.errors import TrainingError, UserError, brief
+from isotrain.errors import TrainingError, brief
+from isotrain.files import atomic_write
 from isotrain.memory.spill import sweeping
 from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.files import receive_files, sees_main_folder, send_files
 from isotrain.parallel.sharding import local
-from isotrain.run.folder import RunFolder, sync, to_json
+from isotrain.run.folder import RunFolder, to_json
 from isotrain.terminal import log, working
+
+# How long a rank that has met an error waits to see whether all have.
+_SECONDS_TO_AGREE = 5
 
 
 class _OneAtATime(dcp.DefaultSavePlanner):
@@ -66,13 +68,15 @@ class Saver:
         minutes = self.settings.minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def save(self, last: bool) -> None:
+    def save(self, last: bool, rotate: bool = True) -> None:
         """After the `last` one there is no training to overlap with."""
         if not self.settings.enabled:
             return
         started = time.monotonic()
         self.wait()
         step, world = self.state.summary["step"], self.state.engine.world
+        if step == self.state.summary.get("checkpoint_step"):
+            return
         tensors, scalars = self.state.tensors(), to_json(self.state.scalars(), indent=1)
         # Twice the copy, so that training keeps its room too.
         tight = 2 * sum(local(tensor).nbytes for tensor in tensors.values()) > free_host_bytes(world.local_size)
@@ -84,7 +88,9 @@ class Saver:
         def write() -> None:
             try:
                 with sweeping():
-                    self._write(step, tensors, scalars)
+                    self._write_wherever(step, tensors, scalars)
+                if rotate and world.is_main:
+                    self._rotate()
                 tensors.clear()
                 pending.set_result(step)
             except BaseException as error:
@@ -97,9 +103,29 @@ class Saver:
         self._last_save = time.monotonic()
         log.debug(f"Saving step {step} held training up for {self._last_save - started:.3f} s")
 
-    def poll(self) -> None:
-        if self._pending is not None and self._pending.done():
+    def save_after_error(self, is_whole: bool) -> bool:
+        """If every rank has met an error, and holds the `is_whole` state of one step. Returns whether that is saved.
+
+        The older checkpoints all stay, since this one may hold the cause.
+        """
+        summary = self.state.summary
+        with suppress(TrainingError):  # this one may still work
             self.wait()
+        if not self.settings.enabled or not self._world.all_arrive(_SECONDS_TO_AGREE):
+            return False
+        if set(self._world.gather((is_whole, summary["step"]))) != {(True, summary["step"])} or not summary["step"]:
+            return False
+        self.save(last=True, rotate=False)
+        return True
+
+    def has_failed(self) -> bool:
+        """Whether `wait` would raise. Ranks see that at different times, so they have to agree before it is called."""
+        if self._pending is None or not self._pending.done():
+            return False
+        if self._pending.exception() is not None:
+            return True
+        self.wait()
+        return False
 
     def wait(self) -> None:
         """Until the save in progress is published. Its error, if any, is raised here."""
@@ -109,34 +135,40 @@ class Saver:
                 self.state.summary["checkpoint_step"] = pending.result()
             self.folder.write_summary(self.state.summary)
 
+    def _write_wherever(self, step: int, tensors: dict[str, Tensor], scalars: str) -> None:
+        """A second time, if the run folder was moved in the middle of the first."""
+        place = self.folder.path
+        try:
+            self._write(step, tensors, scalars)
+        except TrainingError:
+            if self._world.on_main(lambda: self.folder.path == place):
+                raise
+            self._write(step, tensors, scalars)
+
     def _write(self, step: int, tensors: dict[str, Tensor], scalars: str) -> None:
         world, target = self._world, self.folder.checkpoints / folder_name(step)
-        partial, needed = target.with_suffix(".partial"), _bytes(tensors)
+        partial, needed = target.with_suffix(".partial"), total_bytes(tensors)
+        publishing = ExitStack()
 
         def prepare() -> None:
             with _explaining_failure(target, needed):
-                partial.mkdir(parents=True)
+                publishing.enter_context(atomic_write(target, partial)).mkdir()
 
         def publish(files: dict[str, Any]) -> None:
             with _explaining_failure(target, needed):
-                write_synced(partial / STATE, scalars)
+                (partial / STATE).write_text(scalars, encoding="utf-8")
                 write_manifest(partial, files | {name: describe_file(partial / name) for name in (STATE, METADATA)})
-                for path in (self.folder.metrics, self.folder.samples, partial):
-                    sync(path)
-                partial.rename(target)
-                sync(target.parent)
-                self._rotate()
+                self.folder.sync_lines()
+                publishing.close()
 
-        world.on_main(prepare)
-        try:
+        def write_own() -> dict[str, Any]:
             with _explaining_failure(target, needed):
-                own = self._write_shards(partial, tensors)
-            files = {name: entry for each in world.gather(own) for name, entry in each.items()}
+                return self._write_shards(partial, tensors)
+
+        with publishing:
+            world.on_main(prepare)
+            files = {name: entry for each in world.each(write_own) for name, entry in each.items()}
             world.on_main(lambda: publish(files))
-        except TrainingError:
-            if world.is_main:  # the disk may be full, and the older checkpoints are what matters
-                shutil.rmtree(partial, ignore_errors=True)
-            raise
         log.debug(f"Saved {target}")
 
     def _write_shards(self, partial: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -158,9 +190,8 @@ class Saver:
             paths = sorted(folder.glob(f"__{world.rank}_*.distcp"))
             if folder != partial:
                 send_files(world, paths, 0)
-            for rank, sees in enumerate(self._sees_folder):
-                if world.is_main and not sees:
-                    receive_files(world, partial, rank)
+            if world.is_main:
+                receive_files(world, partial, [rank for rank, sees in enumerate(self._sees_folder) if not sees])
             return {path.name: describe_file(path) for path in paths}
 
     def _rotate(self) -> None:
@@ -173,10 +204,13 @@ class Saver:
             except (OSError, ValueError, KeyError):
                 return  # one that we meant to rely on is damaged, so the older ones stay
         for step in every.keys() - kept:
-            shutil.rmtree(every[step].rename(every[step].with_suffix(".removing")))
+            try:
+                remove_checkpoint(every[step])
+            except OSError as error:
+                log.warning(f"{every[step]} can't be removed ({brief(error)}). Training goes on.")
 
 
-def _bytes(tensors: dict[str, Tensor]) -> int:
+def total_bytes(tensors: dict[str, Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
 
@@ -190,22 +224,3 @@ def _explaining_failure(target: Path, needed: int) -> Iterator[None]:
             f"can't write {target}, which needs {needed:,} bytes ({brief(cause.__context__ or cause)}). "
             "The older checkpoints are untouched: make room, and run the same command again."
         ) from None
-
-
-def check_room(state: State, folder: RunFolder, steps_left: int, validates: bool) -> None:
-    """Compare the disk's free space with the most that the run will have on it at once."""
-    engine, settings = state.engine, state.engine.config.checkpoint
-    weights = engine.model.state_dict(keep_vars=True)
-    exported = {id(weights[name]): 4 * weights[name].numel() for name in engine.task.exported_names(engine.model)}
-    # A new model is written beside the old one, and a sharded one passes through a scratch file.
-    models = (1 + validates + (engine.world.size > 1)) * sum(exported.values())
-    existing = published(folder.checkpoints)
-    count = min(len(existing) + steps_left, settings.keep + validates + 1) - len(existing)
-    checkpoints = max(count, min(steps_left, 1)) * _bytes(state.tensors()) * settings.enabled
-    present = sum(path.stat().st_size for path in folder.model.glob("*.safetensors")) * validates
-    disk = next(path for path in (folder.path, *folder.path.parents) if os.access(path, os.F_OK))
-    if (needed := models + checkpoints - present) > (free := shutil.disk_usage(disk).free):
-        raise UserError(
-            f"output: {folder.path} needs {needed:,} bytes ({checkpoints:,} for checkpoints), but its disk has "
-            f"{free:,} free. Make room, choose another folder, or lower checkpoint.keep."
-        )

@@ -32,14 +32,22 @@ class State:
     #: Frozen weights that came from another run, which may not be there to ask again.
     inherited: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        # Now: after an error in a pass, a sharded model may hold gathered parameters in their place.
+        self._parameters = dict(self.engine.model.named_parameters())
+        persistent = self.engine.model.state_dict().keys()
+        self._buffers = [name for name, _ in self.engine.model.named_buffers() if name in persistent]
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {name: self.engine.model.get_buffer(name) for name in self._buffers}
+
     def tensors(self) -> dict[str, Tensor]:
-        model, updater = self.engine.model, self.updater
+        updater, fresh = self.updater, not self.engine.config.model.pretrained
         updater.wait_for_state()
-        fresh, persistent = not self.engine.config.model.pretrained, model.state_dict().keys()
         weights: dict[str, Tensor] = {
-            name: p for name, p in model.named_parameters() if p.requires_grad or fresh or name in self.inherited
+            name: p for name, p in self._parameters.items() if p.requires_grad or fresh or name in self.inherited
         }
-        weights |= {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+        weights |= self.buffers()
         parts = {_WEIGHTS: weights, "exp_avg/": updater.exp_avg, "exp_avg_sq/": updater.exp_avg_sq}
         parts[_AVERAGE] = updater.average
         return {prefix + name: tensor.detach() for prefix, part in parts.items() for name, tensor in part.items()}

@@ -6,6 +6,7 @@ import sys
 import time
 
 from isotrain.errors import TrainingError, UserError
+from isotrain.output import fill_closed_descriptors, forgiving_output
 from isotrain.platforms import check_platform
 
 
@@ -19,13 +20,15 @@ def main() -> None:
     from isotrain.memory.allocator import tune_allocator
 
     tune_allocator()
+    fill_closed_descriptors()
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the user a result
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="isotrain")
-    except (UserError, TrainingError) as error:
-        from isotrain.terminal import report
+    with forgiving_output("stderr"):  # messages may be lost; results on standard output may not
+        try:
+            app(prog_name="isotrain")
+        except (UserError, TrainingError) as error:
+            from isotrain.terminal import report
 
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(10)  # a bad config fails alike on every rank; the first one says so, and torchrun ends the rest
-        sys.exit(report(error))
+            if os.environ.get("LOCAL_RANK", "0") != "0":
+                time.sleep(10)  # a bad config fails alike on every rank; the first says so, and torchrun ends the rest
+            sys.exit(report(error))

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from isotrain.config import Config
 from isotrain.errors import UserError
+from isotrain.output import exit_at_once
 from isotrain.parallel.layout import check_layout, under_torchrun
 
 
@@ -26,8 +27,7 @@ def on_ranks(config: Config, nproc: int | None, command: Callable[[], int | None
     try:
         sys.exit(command() or 0)
     except KeyboardInterrupt:
-        sys.stderr.flush()
-        os._exit(128 + signal.SIGINT)  # at once: a save in progress would hold up an orderly exit
+        exit_at_once(128 + signal.SIGINT)  # a save in progress would hold up an orderly exit
 
 
 def is_first_rank() -> bool:

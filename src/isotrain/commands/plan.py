@@ -9,12 +9,12 @@ import torch
 
 from isotrain.commands.data import RunData, list_data, space_evaluations
 from isotrain.config import Config
-from isotrain.data.store import free_disk
 from isotrain.engine import hardware
 from isotrain.engine.engine import Engine
 from isotrain.engine.offload import offload_folder
 from isotrain.engine.planning import Hardware, Job, Option, Plan, Planner, describe_choice
 from isotrain.errors import UserError
+from isotrain.files import free_disk
 from isotrain.memory.forecast import Choice
 from isotrain.memory.spill import warn_if_in_memory
 from isotrain.memory.usage import free_host_bytes, resident_bytes

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from isotrain.errors import UserError, brief
+from isotrain.files import atomic_write, unique_partial
 from isotrain.run.folder import RunFolder
 from isotrain.run.report import Run, render
 
@@ -20,7 +21,8 @@ def report(paths: Sequence[Path], target: Path | None) -> Path:
         names = ", ".join(map(str, paths))
         raise UserError(f"{names}: the records aren't as isotrain wrote them ({brief(error)})") from None
     try:
-        target.write_bytes(b"".join(page))
+        with atomic_write(target, unique_partial(target)) as partial:
+            partial.write_bytes(b"".join(page))
     except OSError as error:
         raise UserError(f"can't write {target}: {error.strerror}; --out names another file") from None
     return target

@@ -3,14 +3,14 @@
 import json
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoints.format import Checkpoint, Damaged, folder_name, open_checkpoint
 from isotrain.checkpoints.resume import check_same_run, find_earlier, locate, reuse_choices
-from isotrain.checkpoints.saver import Saver, check_room
+from isotrain.checkpoints.room import check_room
+from isotrain.checkpoints.saver import Saver
 from isotrain.checkpoints.state import State, load_weights
 from isotrain.commands.data import RunData, list_data, open_task, prepare_data, space_evaluations
 from isotrain.commands.plan import settle_memory, start_engine
@@ -18,9 +18,10 @@ from isotrain.config import Config
 from isotrain.engine.engine import Engine
 from isotrain.engine.planning import Plan, describe_choice
 from isotrain.engine.update import Updater
-from isotrain.errors import Stopped, TrainingError
+from isotrain.errors import Stopped, brief
 from isotrain.loop import Loop
 from isotrain.memory.remembered import library_versions
+from isotrain.output import forgiving_output
 from isotrain.parallel.layout import describe_layout
 from isotrain.parallel.signals import stop_requests
 from isotrain.parallel.world import World, join_world, uses_gpu, warn_of_unusable_gpu
@@ -39,6 +40,7 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
     check_installed(config)
     world = join_world(config)
     with (
+        forgiving_output("stdout", "stderr"),
         logging_session(config.task, quiet=not world.is_main) as log_to,
         RunFolder(config.output, world.is_main) as folder,
     ):
@@ -65,8 +67,10 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
         state = _prepare(task, config, world, data, plan, checkpoint)
 
         steps_left = data.steps - state.summary["step"]
-        world.on_main(lambda: check_room(state, folder, steps_left, data.validation is not None))
+        validates = data.validation is not None
+        folder.reserved_bytes = world.on_main(lambda: check_room(state, folder, steps_left, validates))
         world.on_main(lambda: folder.begin(config, state.summary, data.skipped()))
+        folder.follow_moves()
         if world.is_main:
             log_to(folder.log)
         with StepProgress(state.summary["step"], data.steps) as progress:
@@ -130,11 +134,9 @@ def _run(loop: Loop, take_up: Callable[[], None]) -> None:
             loop.saver.wait()
         except BaseException as error:
             log.debug("The run stopped.", exc_info=True)
-            with suppress(TrainingError):
-                record.close("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
             if isinstance(error, Exception):
-                with suppress(Exception):  # a save in progress is of a good step; the first error is the one to show
-                    loop.saver.wait()
+                _save_after_error(loop)
+            record.close("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
         finished = record.step == loop.updater.steps
         record.summary |= loop.engine.facts
@@ -144,12 +146,25 @@ def _run(loop: Loop, take_up: Callable[[], None]) -> None:
         raise Stopped(f"Stopped after step {record.step}, {saved}.")
 
 
+def _save_after_error(loop: Loop) -> None:
+    try:
+        if loop.saver.save_after_error(loop.state_is_whole()):
+            step, folder = loop.record.step, loop.record.folder
+            log.warning(f"An error ends the run. Step {step} is saved in {folder.checkpoints / folder_name(step)}")
+    except Exception as error:  # the first error is the one to show
+        log.warning(f"An error ends the run, and its last step can't be saved: {brief(error)}")
+        log.debug("The error in saving:", exc_info=True)
+
+
 def _conclude(summary: dict[str, Any], folder: RunFolder) -> None:
-    spent, loss = timedelta(seconds=round(summary["seconds"])), math.nan if summary["loss"] is None else summary["loss"]
+    spent = timedelta(seconds=round(summary["seconds"]))
+    loss = math.nan if summary.get("loss") is None else summary["loss"]
     log.info(f"{summary['step']:,} steps on {summary['tokens']:,} tokens took {spent}; the last loss was {loss:.4f}")
     if summary["best_step"] is not None:
         log.info(f"Best, after step {summary['best_step']}: {describe_metrics(summary['best'])}")
-    log.info(f"The model is in {folder.model}\nThe report is {folder.report}")
+    log.info(f"The model is in {folder.model}")
+    if folder.report.is_file():
+        log.info(f"The report is {folder.report}")
 
 
 def _announce(engine: Engine, data: RunData, plan: Plan) -> dict[str, Any]:

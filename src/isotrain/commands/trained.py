@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from isotrain.checkpoints.format import MANIFEST, Checkpoint
 from isotrain.checkpoints.resume import locate
 from isotrain.checkpoints.state import check_frozen_weights, has_average, load_weights
@@ -20,11 +22,13 @@ from isotrain.config_file import load_config
 from isotrain.data.cache import cache_folder
 from isotrain.engine import hardware
 from isotrain.engine.engine import Engine
-from isotrain.errors import UserError
+from isotrain.errors import UserError, brief
+from isotrain.files import atomic_write, unique_partial
 from isotrain.parallel.world import World, own_device, warn_of_unusable_gpu
 from isotrain.randomness.keys import derive, seeded
-from isotrain.run.folder import STEP_MARK, RunFolder, replacing_folder
+from isotrain.run.folder import RunFolder
 from isotrain.run.logs import logging_session
+from isotrain.run.model_folder import BOOKKEEPING, export_model, holds_files, holds_whole_model
 from isotrain.tasks import builtin_task
 from isotrain.tasks.builtin import Decoding
 from isotrain.tasks.notes import read_notes
@@ -70,7 +74,7 @@ class Trained:
             config = folder.read_config(overrides)
         with logging_session(config.task):
             if checkpoint is None:
-                if not model.is_dir():
+                if not holds_whole_model(model):
                     raise UserError(f"{folder.path}: the run has written no model yet; try --checkpoint last")
                 self._check_bases(model)
                 yield config, model
@@ -136,8 +140,8 @@ def evaluate(trained: Trained) -> dict[str, float]:
                 run.attachments if run.summary.is_file() else Path()
             ) / f"eval-{examples.digest[:8]}{records.suffix}"
             try:
-                path.parent.mkdir(exist_ok=True)
-                records.write(path)
+                with atomic_write(path, unique_partial(path)) as scratch:
+                    records.write(scratch)
                 log.info(f"The result for each example is in {path}")
             except OSError as error:
                 log.warning(f"can't write the result for each example to {path}: {error.strerror}")
@@ -183,10 +187,10 @@ def generate(trained: Trained, inputs: Sequence[str], decoding: Decoding) -> Ite
 
 def export(trained: Trained, target: Path, merge: bool = False) -> None:
     target = target.absolute()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and (not target.is_dir() or holds_files(target)):
         raise UserError(f"{target} exists already; choose a new or empty folder")
     with trained.opened() as (config, exported):
-        if exported in target.parents:
+        if exported.resolve() in target.resolve().parents:
             raise UserError(f"{target} is inside the model that it would copy")
         if merge and (part := exported / "language_model" / _ADAPTER_CONFIG).is_file():
             raise UserError(f"--merge: only for text runs; PEFT can merge the adapter in {part.parent.name}")
@@ -194,15 +198,23 @@ def export(trained: Trained, target: Path, merge: bool = False) -> None:
             raise UserError("--merge: not for Wan; the stock pipeline merges with load_lora_weights and fuse_lora")
         if merge and not (exported / _ADAPTER_CONFIG).is_file():
             raise UserError("--merge: the run trained no adapter, so its model is whole already")
+
+        def copy(folder: Path) -> None:
+            _copy_files(exported, folder)
+            _point_at_own_base(folder, target)
+
         try:
-            with replacing_folder(target) as folder:
-                if merge:
-                    builtin_task(config, exported).merge(folder)
-                else:
-                    shutil.copytree(exported, folder, ignore=shutil.ignore_patterns(STEP_MARK), dirs_exist_ok=True)
-                    _point_at_own_base(folder, target)
-        except OSError as error:
-            raise UserError(f"can't write {target}: {error}") from None
+            export_model(target, builtin_task(config, exported).merge if merge else copy)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"can't write {target}: {brief(error)}") from None
+
+
+def _copy_files(source: Path, target: Path) -> None:
+    """Unlike `shutil.copytree`, this stops at the first error."""
+    target.mkdir(exist_ok=True)
+    for path in source.iterdir():
+        if path.name not in BOOKKEEPING:
+            (_copy_files if path.is_dir() else shutil.copyfile)(path, target / path.name)
 
 
 def _point_at_own_base(folder: Path, target: Path) -> None:

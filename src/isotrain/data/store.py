@@ -1,7 +1,6 @@
 """A cached value for each of many items, such as a clip's latents, under the item's own content key."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from isotrain.data.cache import Entry, cache_folder, cached, content_key, file_d
 from isotrain.data.examples import RowCounts
 from isotrain.data.feed import ahead
 from isotrain.errors import UserError
+from isotrain.files import free_disk
 from isotrain.terminal import counted, log
 
 _SCHEMA = pa.schema({"value": pa.large_list(pa.uint8())})
@@ -82,10 +82,6 @@ class Features(Store):
 
     def tensor(self, item: int) -> Tensor:
         return load(self[item])[""]
-
-
-def free_disk(folder: Path) -> int:
-    return shutil.disk_usage(next(each for each in [folder, *folder.absolute().parents] if each.exists())).free
 
 
 def will_cache(config: Config, needed_bytes: int) -> bool:

@@ -70,6 +70,10 @@ class Updater:
         self.trained = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
         self._scales_loss, self._decay = config.train.precision == "fp16", config.train.ema
         self.counters = Counters(_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
+        #: True while weights or optimizer state are partly changed. It stays so if an error interrupts that.
+        self.is_changing = False
+        #: The last step that this process has made.
+        self.last_step: int | None = None
         # Sharded as their parameters are.
         self.exp_avg: dict[str, Tensor] = {}
         self.exp_avg_sq: dict[str, Tensor] = {}
@@ -153,11 +157,13 @@ class Updater:
         norm = self._norm(squares)
         finite = math.isfinite(loss) and math.isfinite(norm)
         divisor = scale * (max(1.0, (norm + 1e-6) / self.settings.clip) if self.settings.clip else 1.0)
+        self.is_changing = True
         for stretch in self._stretches("weights", "gradients", "optimizer"):
             if finite:
                 self._step(stretch, factor, divisor)
             torch._foreach_zero_(stretch.gradients)
         self._count(finite, overflow=math.isfinite(loss) and scale > 1)
+        self.is_changing, self.last_step = False, step
         metrics: dict[str, Any] = {"loss": loss, "grad_norm": norm, "lr": self.settings.lr * factor}
         return metrics | ({"loss_scale": scale} if self._scales_loss else {}) | ({} if finite else {"skipped": True})
 
@@ -212,7 +218,8 @@ class Updater:
             advice = "use train.precision bf16 or fp32" if self._scales_loss else "check the data"
             raise TrainingError(
                 f"stopped at step {step}: the loss or the gradient was not finite {MAX_BAD_STEPS} times in a row. "
-                f"Those steps changed no weight. Lower optimizer.lr, or {advice}."
+                f"Those steps changed no weight. Lower optimizer.lr, or {advice}. That makes a new run: give it "
+                "output=NEW, and model.start_from=CHECKPOINT if it is to start from this one's weights."
             )
 
     @contextmanager
@@ -225,11 +232,13 @@ class Updater:
             self._swap()
 
     def _swap(self) -> None:
+        self.is_changing = True
         for stretch in self._stretches("weights") if self.average else []:
             for weight, average in zip(stretch.weights, stretch.average, strict=True):
                 live = weight.clone()
                 weight.copy_(average)
                 average.copy_(live)
+        self.is_changing = False
 
 
 def _gathered(rows: list[list[Tensor]], most: int | None) -> Iterator[list[Sequence[Tensor]]]:

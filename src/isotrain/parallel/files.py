@@ -1,14 +1,14 @@
 """Moves a folder of files between hosts that share no disk."""
 
-import os
-import shutil
 import uuid
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from isotrain.files import atomic_write, unique_partial
 from isotrain.parallel.world import World
 
 _PIECE = 2**26
@@ -26,17 +26,26 @@ def send_files(world: World, paths: list[Path], to: int) -> None:
                 dist.send(torch.frombuffer(bytearray(file.read(size)), dtype=torch.uint8), to, world.patient)
 
 
-def receive_files(world: World, folder: Path, source: int) -> None:
+def receive_files(world: World, folder: Path, sources: Iterable[int]) -> None:
+    pieces = (piece for source in sources for piece in _incoming(world, source))
+    try:
+        for name, content in pieces:
+            with (folder / name).open("ab") as file:
+                file.write(content)
+    except OSError:
+        deque(pieces, maxlen=0)  # or the senders would wait for ever
+        raise
+
+
+def _incoming(world: World, source: int) -> Iterator[tuple[str, bytes | memoryview]]:
     listing: list[list[tuple[str, int]]] = [[]]
     dist.recv_object_list(listing, source, world.patient)
     for name, total in listing[0]:
-        with (folder / name).open("wb") as file:
-            for size in _pieces(total):
-                piece = torch.empty(size, dtype=torch.uint8)
-                dist.recv(piece, source, world.patient)
-                file.write(piece.numpy().data)
-            file.flush()
-            os.fsync(file.fileno())
+        yield name, b""
+        for size in _pieces(total):
+            piece = torch.empty(size, dtype=torch.uint8)
+            dist.recv(piece, source, world.patient)
+            yield name, piece.numpy().data
 
 
 def share_folder(world: World, folder: Path) -> None:
@@ -46,14 +55,13 @@ def share_folder(world: World, folder: Path) -> None:
         for rank in lacking:
             send_files(world, sorted(path for path in folder.iterdir() if path.is_file()), rank)
     elif world.rank in lacking:
-        partial = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}.copying")
-        partial.mkdir(parents=True)
         try:
-            receive_files(world, partial, 0)
+            with atomic_write(folder, unique_partial(folder)) as partial:
+                partial.mkdir()
+                receive_files(world, partial, [0])
+        except OSError:
             if not folder.is_dir():  # another host on this one's disk may have been quicker
-                partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+                raise
     world.gather(None)
 
 

@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from isotrain.errors import Stopped, UserError
-from isotrain.parallel.signals import CTRL_C_NOTICE, STOP_SIGNALS
+from isotrain.parallel.signals import answer_ctrl_c, stop_signals
 from isotrain.terminal import say
 
 
@@ -36,7 +36,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
         local_addr="127.0.0.1",
         max_restarts=0,
         # We pass the other signals on ourselves: the agent would give the ranks only 30 s to save.
-        signals_to_handle="SIGHUP,SIGQUIT",
+        signals_to_handle="SIGQUIT",
     )
     received = _pass_signals_on()
     try:
@@ -69,9 +69,9 @@ def _pass_signals_on() -> list[int]:
         if not _signal_children(signal.SIGTERM):
             os._exit(Stopped.status)
         if number == signal.SIGINT:
-            os.write(2, CTRL_C_NOTICE)
+            answer_ctrl_c()
 
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, handle)
     return received
 

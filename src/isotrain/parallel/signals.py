@@ -4,11 +4,19 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-CTRL_C_NOTICE = b"\nSaving at the end of this step. Ctrl-C again stops at once.\n"
+
+def stop_signals() -> list[signal.Signals]:
+    """SIGHUP too, unless `nohup` has asked us to ignore it."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up]
+
+
+def answer_ctrl_c() -> None:
+    with suppress(OSError):  # unbuffered, since a handler may have interrupted a buffered write
+        os.write(2, b"\nSaving at the end of this step. Ctrl-C again stops at once.\n")
 
 
 @dataclass
@@ -27,11 +35,11 @@ def stop_requests(speaks: bool) -> Iterator[StopRequest]:
                 raise KeyboardInterrupt
             request.by_ctrl_c = True
             if speaks:
-                os.write(2, CTRL_C_NOTICE)  # a handler may have interrupted a buffered write
+                answer_ctrl_c()
         request.asked = True
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS if in_main_thread}
+    before = {number: signal.signal(number, handle) for number in stop_signals() if in_main_thread}
     try:
         yield request
     finally:

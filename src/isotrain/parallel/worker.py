@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from isotrain.errors import TrainingError, UserError, brief
+from isotrain.output import exit_at_once
 from isotrain.parallel.world import job_store
 from isotrain.terminal import report
 
@@ -33,18 +34,11 @@ def run_as_rank(command: Callable[[], int | None]) -> NoReturn:
     except BaseException as error:
         for number in (signal.SIGTERM, signal.SIGINT):  # another rank's exit must not cut the message off
             signal.signal(number, signal.SIG_IGN)
-        _exit(_report_once(store, error))
+        exit_at_once(_report_once(store, error))
     if dist.is_initialized():
         with suppress(RuntimeError):
             dist.barrier()  # a rank that left early would look to the others like one that failed
-    _exit(status)
-
-
-def _exit(status: int) -> NoReturn:
-    """Without Python's own teardown, which can hang or abort in a process group that has lost a member."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    exit_at_once(status)
 
 
 def _leave_when_another_fails(store: Any) -> None:
@@ -54,7 +48,7 @@ def _leave_when_another_fails(store: Any) -> None:
             time.sleep(1)
         status = int(store.get(_STATUS))
         time.sleep(_SECONDS_TO_UNWIND)
-        _exit(status)
+        exit_at_once(status)
 
 
 def _report_once(store: Any, error: BaseException) -> int:

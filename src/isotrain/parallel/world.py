@@ -81,6 +81,15 @@ class World:
         result: Any = self.each(lambda: work() if self.is_main else None)[0]
         return result
 
+    def all_arrive(self, seconds: float) -> bool:
+        """Whether every rank calls this in time. If not, the group is of no more use."""
+        if self.size == 1:
+            return True
+        try:
+            return dist.barrier(self.patient, async_op=True).wait(timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+
     def for_another_thread(self) -> "World":
         """The same ranks on a group of their own: two threads can't share one."""
         patient = _patient_group(dist.group.WORLD, "background") if self.size > 1 else None

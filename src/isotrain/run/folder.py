@@ -2,11 +2,9 @@
 
 import json
 import math
-import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,13 +14,19 @@ from safetensors import SafetensorError
 from isotrain.config import Config
 from isotrain.config_file import dump_config, load_config
 from isotrain.errors import TrainingError, UserError, brief
+from isotrain.files import atomic_write, free_disk, is_occupied, sync
+from isotrain.run import model_folder
+from isotrain.run.lines import Backlog, Line, keep_lines
+from isotrain.run.place import Place
+from isotrain.terminal import log
 
 if TYPE_CHECKING:
     from isotrain.task import Attachment
 
 FORMAT_VERSION = 1
-# In `model/`: the step that its weights are from.
-STEP_MARK = ".step"
+#: In the summary of a checkpoint that an error forced: its step still has to be evaluated.
+UNEVALUATED = "unevaluated"
+_SUMMARY_KEYS = {"format_version", "status", "step", "steps", "best_step", "tokens", "seconds", "data"}
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -36,74 +40,66 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(strict(value), indent=indent)
 
 
-def sync(path: Path) -> None:
-    """Put a file, or a folder's list of names, on the disk itself."""
-    if path.exists():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+class _Member:
+    """The path of a file in the run folder, wherever that is now."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-@contextmanager
-def replacing_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `target` only once it is whole."""
-    partial, previous = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "previous"))
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for path in [*partial.rglob("*"), partial]:
-            sync(path)
-        if target.exists():
-            shutil.rmtree(previous, ignore_errors=True)
-            target.rename(previous)
-        partial.rename(target)
-        shutil.rmtree(previous, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self._name
 
 
 class RunFolder:
-    """Only rank 0's `writes`; on the other ranks, the methods that record do nothing."""
+    """Only rank 0's `writes`; on the other ranks, the methods that record do nothing.
+
+    Once training has begun, a record that can't be written costs a warning. Only the model and checkpoints must be.
+    """
+
+    config, summary = _Member("config.yaml"), _Member("summary.json")
+    metrics, samples, skipped = _Member("metrics.jsonl"), _Member("samples.jsonl"), _Member("skipped.jsonl")
+    log, report, trace = _Member("train.log"), _Member("report.html"), _Member("trace.json.gz")
+    model, checkpoints, attachments = _Member("model"), _Member("checkpoints"), _Member("samples")
 
     def __init__(self, path: str | Path, writes: bool = False) -> None:
-        self.path, self.writes = Path(path).expanduser().absolute(), writes
-        self.config, self.summary = self.path / "config.yaml", self.path / "summary.json"
-        self.metrics, self.samples = self.path / "metrics.jsonl", self.path / "samples.jsonl"
-        self.log, self.model, self.checkpoints = self.path / "train.log", self.path / "model", self.path / "checkpoints"
-        self.attachments, self.report = self.path / "samples", self.path / "report.html"
+        self._place, self.writes = Place(Path(path).expanduser().absolute()), writes
+        #: The free bytes that the next model and checkpoint need here. The report doesn't get them.
+        self.reserved_bytes = 0
         # The system drops it with its process, so a dead run's lock is no obstacle.
         self._lock = FileLock(self.path / ".lock", timeout=0)
+        self._backlog, self._failing = Backlog(), set[str]()
+
+    @property
+    def path(self) -> Path:
+        return self._place.path
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._place.close()
         self._lock.release(force=True)
+
+    def follow_moves(self) -> None:
+        self._place.follow()
 
     def claim(self) -> None:
         """Lock the folder, if a run has been here. Refuse it if we would overwrite what is somebody else's."""
         if self.path.is_file():
             raise UserError(f"output: {self.path} is a file, not a folder")
-        if self.summary.is_file() or any(self.checkpoints.glob("step-*/manifest.json")):
+        if self.own_summary() is not None or any(self.checkpoints.glob("step-*/manifest.json")):
             self._take_lock()
+            with _explaining_failure(self.model):
+                model_folder.finish_writing(self.model)
             return
-        for path in (
-            self.config,
-            self.metrics,
-            self.samples,
-            self.attachments,
-            self.model,
-            self.checkpoints,
-            self.report,
-        ):
-            if path.exists():
+        records = self.summary, self.config, self.metrics, self.samples, self.skipped, self.report, self.trace
+        for path in (*records, self.attachments, self.model, self.checkpoints):
+            if is_occupied(path):
                 raise UserError(f"output: {self.path} is no run folder, and holds {path.name}; choose another")
 
     def _take_lock(self) -> None:
         try:
+            self.path.resolve().mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except Timeout:
             raise UserError(f"output: another process is training in {self.path}") from None
@@ -114,54 +110,86 @@ class RunFolder:
         """Start or go on after `summary["step"]`: what an earlier attempt recorded beyond that step goes."""
         if not self._lock.is_locked:
             self._take_lock()
-            if self.summary.exists():
+            if self.summary.is_file():
                 raise UserError(f"output: another process has trained in {self.path} meanwhile")
-        self.write_summary(summary)
-        self._replace(self.config, dump_config(config))
-        if skipped:
-            self._replace(self.path / "skipped.jsonl", "".join(to_json(line) + "\n" for line in skipped))
-        for path in (self.metrics, self.samples):
-            if path.exists():
-                lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-                self._replace(path, "".join(line for line in lines if _step_of(line) <= (summary["step"] or -1)))
-        for path in self.attachments.glob("step-" + "[0-9]" * 8 + "-*"):
-            if int(path.name.split("-")[1]) > (summary["step"] or -1):
-                path.unlink()
+        last_update = summary["step"] or -1
+        last_evaluation = last_update - (UNEVALUATED in summary)
+
+        def is_kept(line: Line) -> bool:
+            return line["step"] <= (last_update if "grad_norm" in line else last_evaluation)
+
+        with _explaining_failure(self.path):
+            if self.summary.is_file() and self.own_summary() is None:
+                aside = self.summary.replace(self.summary.with_name("summary.json.damaged"))
+                log.warning(f"{self.summary} is damaged. It is set aside as {aside.name}, and written anew.")
+            _write_text(self.summary, _summary_text(summary))
+            _write_text(self.config, dump_config(config))
+            if skipped:
+                _write_text(self.skipped, "".join(to_json(line) + "\n" for line in skipped))
+            for path in (self.metrics, self.samples):
+                keep_lines(path, is_kept)
+            for path in self.attachments.glob("step-" + "[0-9]" * 8 + "-*"):
+                if int(path.name.split("-")[1]) > last_evaluation:
+                    path.unlink()
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         if self.writes:
-            self._replace(self.summary, to_json({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n")
+            with self.optional(self.summary):
+                _write_text(self.summary, _summary_text(summary))
 
-    def read_summary(self) -> dict[str, Any]:
-        if not self.summary.is_file():
-            raise UserError(f"{self.path}: not a run folder (it has no summary.json)")
+    def own_summary(self) -> dict[str, Any] | None:
+        """None if `summary.json` is missing, damaged or another program's."""
         try:
-            summary = json.loads(self.summary.read_text(encoding="utf-8"))
+            summary = dict(json.loads(self.summary.read_bytes())) if self.summary.is_file() else {}
             version = int(summary["format_version"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self.summary}: not a summary of isotrain's ({brief(error)})") from None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
         if version > FORMAT_VERSION:
             raise UserError(f"{self.path} has format version {version}; upgrade isotrain to open it")
+        return summary if summary.keys() >= _SUMMARY_KEYS else None
+
+    def read_summary(self) -> dict[str, Any]:
+        if (summary := self.own_summary()) is None:
+            summary = self._checkpoint_summary()
+            log.warning(f"{self.summary} is missing or damaged; going by the newest checkpoint.")
         return summary
 
+    def _checkpoint_summary(self) -> dict[str, Any]:
+        for path in sorted(self.checkpoints.glob("step-" + "[0-9]" * 8 + "/state.json"), reverse=True):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return dict(json.loads(path.read_bytes())["summary"])
+        if self.summary.is_file():
+            raise UserError(f"{self.summary} is damaged, or not isotrain's. If the run has a model, name {self.model}")
+        raise UserError(f"{self.path}: not a run folder (it has no summary.json)")
+
     def read_config(self, overrides: list[str]) -> Config:
-        self.read_summary()
+        if self.own_summary() is None:
+            self._checkpoint_summary()
         # Whoever wrote the folder doesn't get to decide that code runs here.
         return load_config(self.config, ["model.trust_remote_code=false", *overrides])
 
     def append(self, path: Path, line: Mapping[str, Any]) -> None:
         if self.writes:
-            with _explaining_failure(path), path.open("a", encoding="utf-8") as file:
-                file.write(to_json(line) + "\n")
+            self._backlog.add(path, to_json(line))
+            with self.optional(path):
+                self._backlog.flush(path)
+
+    def sync_lines(self) -> None:
+        """Put the metrics and the samples on the disk itself."""
+        for path in (self.metrics, self.samples) if self.writes else ():
+            with self.optional(path):
+                self._backlog.flush(path)
+                if path.is_file():
+                    sync(path)
 
     def attach(self, step: int, name: str, attachment: "Attachment") -> str:
         """Write a sample's file, and return its path within the run folder."""
         path = self.attachments / f"step-{step:08}-{name}{attachment.suffix}"
         if self.writes:
-            with _explaining_failure(path):
-                self.attachments.mkdir(exist_ok=True)
-                attachment.write(path)
-        return str(path.relative_to(self.path))
+            partial = path.with_name(f".partial{attachment.suffix}")
+            with self.optional(self.attachments), atomic_write(path, partial):
+                attachment.write(partial)
+        return f"{self.attachments.name}/{path.name}"
 
     def attachment(self, text: str) -> Path | None:
         """The file that a sample's value names, if it names one. Nothing outside the folder can be named."""
@@ -170,39 +198,49 @@ class RunFolder:
         path = self.path / text
         return path if path.resolve().parent == self.path.resolve() / "samples" and path.is_file() else None
 
-    def lines(self, path: Path) -> Iterator[dict[str, Any]]:
-        """Of the metrics or the samples, without one that a kill has cut off."""
-        if path.exists():
-            with path.open(encoding="utf-8", errors="replace") as file:
-                yield from (json.loads(line) for line in file if line.endswith("\n"))
-
     def write_report(self, page: Sequence[bytes]) -> None:
-        with (partial := self.path / ".report.html.partial").open("wb") as file:
+        if free_disk(self.report) < sum(map(len, page)) + self.reserved_bytes:
+            raise OSError("the room that is left is needed for the model and checkpoints")
+        with atomic_write(self.report, synced=False) as partial, partial.open("wb") as file:
             file.writelines(page)
-        partial.replace(self.report)
+
+    def has_model(self) -> bool:
+        return model_folder.holds_whole_model(self.model)
 
     def model_step(self) -> int | None:
-        mark = self.model / STEP_MARK
-        return int(mark.read_text()) if mark.is_file() else None
+        try:
+            return int((self.model / model_folder.STEP_MARK).read_text())
+        except (OSError, ValueError):
+            return None
 
     def replace_model(self, step: int, write: Callable[[Path], None]) -> None:
-        with _explaining_failure(self.model), replacing_folder(self.model) as folder:
+        def write_and_mark(folder: Path) -> None:
             write(folder)
-            (folder / STEP_MARK).write_text(f"{step}\n")
+            (folder / model_folder.STEP_MARK).write_text(f"{step}\n")
 
-    def _replace(self, path: Path, text: str) -> None:
-        partial = path.with_name(f".{path.name}.partial")
-        with _explaining_failure(path):
-            partial.write_text(text, encoding="utf-8")
-            sync(partial)
-            partial.replace(path)
+        with _explaining_failure(self.model):
+            model_folder.write_model(self.model, write_and_mark)
+
+    @contextmanager
+    def optional(self, path: Path) -> Iterator[None]:
+        """For a write that isn't worth a run. Its failure is told once, until it has worked again."""
+        try:
+            yield
+            self._failing.discard(path.name)
+        except Exception as error:
+            if path.name not in self._failing:
+                log.warning(f"{path} can't be written ({brief(error)}). Training goes on.")
+                log.debug("The error:", exc_info=True)
+            self._failing.add(path.name)
 
 
-def _step_of(line: str) -> float:
-    try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
-    except ValueError:  # cut off by a full disk or a crash
-        return math.inf
+def _summary_text(summary: Mapping[str, Any]) -> str:
+    return to_json({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n"
+
+
+def _write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from logging.handlers import MemoryHandler
@@ -27,6 +27,29 @@ class _Terminal(logging.Handler):
 class _PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
+
+
+class _LogFile(logging.FileHandler):
+    """A full disk costs one warning. Lines that still fit the buffer are written once there is room."""
+
+    _has_failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:  # from opening it
+            self.handleError(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            super().handleError(record)
+        elif not self._has_failed:
+            self._has_failed = True
+            say(f"warning: {self.baseFilename} can't be written ({error.strerror}). Training goes on.", "yellow")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 @contextmanager
@@ -64,7 +87,7 @@ def logging_session(task: str, quiet: bool = False) -> Iterator[Callable[[Path],
             stack.enter_context(_routed(logging.getLogger(name), [waiting], silent or logging.WARNING))
 
         def write_to(path: Path) -> None:
-            file = logging.FileHandler(path, encoding="utf-8")
+            file = _LogFile(path, encoding="utf-8", delay=True)
             file.setFormatter(_PrintableFormatter("%(asctime)s %(name)s: %(message)s"))
             stack.callback(file.close)
             waiting.setTarget(file)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.profiler import profile, record_function
 
+from isotrain.files import atomic_write
 from isotrain.run.record import Record
 from isotrain.terminal import log, working
 
@@ -41,14 +42,16 @@ class Profiler:
                 self._report()
 
     def _report(self) -> None:
-        path, on_gpu = self._record.folder.path / "trace.json.gz", self._record.summary["device"] == "cuda"
-        self._trace.export_chrome_trace(str(path))
+        folder, on_gpu = self._record.folder, self._record.summary["device"] == "cuda"
+        with folder.optional(folder.trace):
+            with atomic_write(folder.trace, folder.path / ".partial.json.gz") as partial:
+                self._trace.export_chrome_trace(str(partial))
+            log.info(f"The trace is in {folder.trace}; Perfetto opens it.")
         totals = _seconds_by_phase(self._trace.events() or [], on_gpu)
         seconds = self._record.summary["profile"] = {name: total / len(self._steps) for name, total in totals.items()}
         rows = [f"  {name:<14}{value:9.3f} s {value / sum(seconds.values()):5.0%}" for name, value in seconds.items()]
         what = "the GPU's kernels, which may overlap" if on_gpu else "the time"
         log.info("\n".join([f"Where {what} of a step went, on the first rank:", *rows]))
-        log.info(f"The trace is in {path}; Perfetto opens it.")
 
 
 def _seconds_by_phase(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from isotrain.config import Config
-from isotrain.errors import brief
 from isotrain.run.folder import RunFolder
 from isotrain.run.progress import StepProgress
 from isotrain.run.report import Run, render
@@ -78,10 +77,8 @@ class Record:
 
     def refresh_report(self) -> None:
         if self.folder.writes:
-            try:
+            with self.folder.optional(self.folder.report):
                 self.folder.write_report(render([Run(self.folder, self._config, self.summary)]))
-            except Exception as error:  # no page is worth a run
-                log.warning(f"The report can't be written ({brief(error)}).")
 
     def new_best(self, step: int, metrics: Mapping[str, float]) -> None:
         self.summary |= {"best_step": step, "best": dict(metrics)}
@@ -90,5 +87,6 @@ class Record:
     def close(self, status: str) -> None:
         self.summary["status"] = status
         self._trackers.close(failed=status == "failed")
+        self.folder.sync_lines()
         self.folder.write_summary(self.summary)
         self.refresh_report()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from isotrain.run.folder import RunFolder
+from isotrain.run.lines import read_lines
 
 #: `x` and `y`; and if each point stands for many steps, their `low` and `high` beside the mean.
 Curve = dict[str, list[float]]
@@ -18,7 +19,7 @@ _POINTS = 1000
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
     """By title."""
     series: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    for line in folder.lines(folder.metrics):
+    for line in read_lines(folder.metrics):
         for title, value in _quantities(line):
             if isinstance(value, int | float):
                 series[title].extend((line["step"], value))

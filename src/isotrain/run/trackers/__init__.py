@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from isotrain.config import Config
 from isotrain.errors import UserError, brief
 from isotrain.run.folder import RunFolder
+from isotrain.run.lines import read_lines
 from isotrain.terminal import log
 
 #: Texts, and the files of attachments.
@@ -52,8 +53,8 @@ class Trackers:
 
     def _catch_up(self, tracker: Tracker) -> None:
         folder, step_of = self._folder, itemgetter("step")
-        metrics = ((line["step"], False, [line]) for line in folder.lines(folder.metrics))
-        samples = ((step, True, list(lines)) for step, lines in groupby(folder.lines(folder.samples), step_of))
+        metrics = ((line["step"], False, [line]) for line in read_lines(folder.metrics))
+        samples = ((step, True, list(lines)) for step, lines in groupby(read_lines(folder.samples), step_of))
         for step, are_samples, lines in heapq.merge(metrics, samples, key=itemgetter(0)):
             if step >= tracker.next_step and are_samples:
                 tracker.samples(step, list(map(self._shown, lines)))

@@ -12,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from isotrain.config import Config
 from isotrain.config_file import dump_config
 from isotrain.run.folder import RunFolder
+from isotrain.run.lines import read_lines
 from isotrain.run.trackers import Shown, Tracker
 
 # A flush waits for the disk, and all ranks wait with it. In between, the writer's own thread keeps the file fresh.
@@ -20,7 +21,7 @@ _STEPS_PER_FLUSH, _SECONDS_PER_BACKGROUND_FLUSH, _QUEUED_EVENTS = 100, 5, 10_000
 
 def open_tracker(config: Config, folder: RunFolder, step: int) -> Tracker:
     # A killed attempt may have lost the steps since its last flush, so those are written again.
-    sampled = [line["step"] for line in folder.lines(folder.samples) if line["step"] <= step]
+    sampled = [line["step"] for line in read_lines(folder.samples) if line["step"] <= step]
     flushed = max([step - step % _STEPS_PER_FLUSH, *sampled])
     return _TensorBoard(config, folder.path / "tensorboard", flushed)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +18,7 @@ from isotrain.data.reading import Reading, require
 from isotrain.data.rows import BadRow, Row, shown
 from isotrain.data.sources import Part
 from isotrain.errors import UserError
+from isotrain.files import atomic_write, unique_partial
 from isotrain.terminal import log
 
 _FILES = ("source", "audio", "audio_filepath", "path", "file_name", "file", "wav")
@@ -150,10 +150,9 @@ def _audio_of(row: Row, folder: Path) -> Media:
     digest = hashlib.sha256(content).hexdigest()[:32]
     path = cache_folder() / "audio" / digest[:2] / digest
     try:
-        if not path.is_file() or path.stat().st_size != len(content):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (partial := path.with_suffix(f".{os.getpid()}.partial")).write_bytes(content)
-            partial.replace(path)
+        if not path.is_file() or path.read_bytes() != content:
+            with atomic_write(path, unique_partial(path), synced=False) as partial:
+                partial.write_bytes(content)
     except OSError as error:
         raise UserError(f"can't write the cache in {cache_folder()} ({error}); ISOTRAIN_CACHE moves it") from None
     return Media(path, f"{row.place}, field {field!r}")

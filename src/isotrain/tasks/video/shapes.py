@@ -1,7 +1,6 @@
 """Made-up data: coloured shapes that move across a dark ground, with captions that say so."""
 
 import json
-import shutil
 from itertools import product
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from isotrain.config import Split
 from isotrain.data.cache import cache_folder, content_key
 from isotrain.data.video import write_video
 from isotrain.errors import UserError
+from isotrain.files import atomic_write
 from isotrain.randomness.keys import derive, random_words
 from isotrain.terminal import counted
 
@@ -30,10 +30,9 @@ def shapes_table(count: int, split: Split, seed: int) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
-                shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
-                partial.mkdir()
-                _write(partial, count, derive(seed, "shapes", split))
-                partial.rename(folder)
+                with atomic_write(folder) as partial:
+                    partial.mkdir()
+                    _write(partial, count, derive(seed, "shapes", split))
     except OSError as error:
         raise UserError(f"can't write the clips in {folder.parent} ({error}); ISOTRAIN_CACHE moves them") from None
     return folder / "metadata.jsonl"

@@ -1,0 +1,63 @@
+"""`metrics.jsonl` and `samples.jsonl`: a JSON object on each line, and each has its step."""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from isotrain.files import atomic_write
+from isotrain.terminal import log
+
+Line = dict[str, Any]
+
+
+class Backlog:
+    """Lines that the disk hasn't taken yet. They wait here while it is full."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, bytearray] = {}
+        self._lock = threading.Lock()  # saving flushes from its own thread
+
+    def add(self, path: Path, line: str) -> None:
+        with self._lock:
+            self._waiting.setdefault(path.name, bytearray()).extend(f"{line}\n".encode())
+
+    def flush(self, path: Path) -> None:
+        with self._lock:
+            if waiting := self._waiting.get(path.name):
+                with path.open("ab", buffering=0) as file:
+                    while waiting:
+                        del waiting[: file.write(bytes(waiting))]
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Without those that are damaged, or that a kill has cut off."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from filter(None, map(_parsed, file))
+
+
+def keep_lines(path: Path, keep: Callable[[Line], bool]) -> None:
+    """Drop the others. Damaged ones are set aside."""
+    if not path.is_file():
+        return
+    damaged = []
+    with atomic_write(path) as partial, path.open("rb") as old, partial.open("wb") as new:
+        for text in old:
+            if (line := _parsed(text)) is not None:
+                new.write(text * keep(line))
+            elif text.strip() and text.endswith(b"\n"):
+                damaged.append(text)
+        if damaged:
+            with (aside := path.with_name(f"{path.name}.damaged")).open("ab") as file:
+                file.writelines(damaged)
+            log.warning(f"{path}: {len(damaged):,} of its lines are damaged. They are set aside in {aside.name}.")
+
+
+def _parsed(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return None
+    return line if text.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int) else None

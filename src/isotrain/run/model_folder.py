@@ -1,0 +1,121 @@
+"""Puts a model into a folder that may be a mount point or a symlink, and may hold files of the user's.
+
+The new files are made inside the folder, and change places with the old ones only once all of them are whole. A list
+tells our files from the user's.
+"""
+
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import xxhash
+
+from isotrain.files import atomic_write, remove, sync, unique_partial
+from isotrain.terminal import log
+
+#: The step that the weights are from.
+STEP_MARK = ".step"
+_FILE_LIST, _PARTIAL, _READY = ".files", ".export.partial", ".export.ready"
+#: The names that are no part of the model.
+BOOKKEEPING = (STEP_MARK, _FILE_LIST, _PARTIAL, _READY, "lost+found")
+# PEFT writes a blank one, which is meant to be filled in.
+_MODEL_CARD = "README.md"
+_HASHED_BYTES = 2**24
+
+
+def write_model(folder: Path, write: Callable[[Path], None]) -> None:
+    """`write` gets an empty folder to fill."""
+    finish_writing(folder)
+    is_new = not folder.exists()
+    with atomic_write(folder) if is_new else atomic_write(folder / _READY, folder / _PARTIAL) as partial:
+        partial.mkdir()
+        write(partial)
+        _list_files(partial)
+    finish_writing(folder)
+
+
+def export_model(folder: Path, write: Callable[[Path], None]) -> None:
+    """Once, into a new or empty folder, which is the user's from then on."""
+    if folder.exists():
+        write_model(folder, write)
+        (folder / _FILE_LIST).unlink()
+        return
+    with atomic_write(folder, unique_partial(folder)) as partial:
+        partial.mkdir()
+        write(partial)
+        _list_files(partial).unlink()
+
+
+def holds_files(folder: Path) -> bool:
+    return folder.is_dir() and any(path.name not in BOOKKEEPING for path in folder.iterdir())
+
+
+def holds_whole_model(folder: Path) -> bool:
+    is_changing = (folder / _READY / _FILE_LIST).exists() and not (folder / STEP_MARK).exists()
+    return holds_files(folder) and not is_changing
+
+
+def finish_writing(folder: Path) -> None:
+    """Move a model that is ready into place. After a kill, this goes on from wherever it was.
+
+    All old files leave before a new one comes, so that the folder never holds weights of two steps.
+    """
+    ready = folder / _READY
+    if new := _listed(ready):
+        # A folder from before the list was kept has the same names in each export.
+        old = _listed(folder)
+        waiting = [name for name in sorted(new) if (ready / name).exists()]
+        for name in sorted({*waiting, *(old.keys() - new.keys())}, key=lambda name: name != STEP_MARK):
+            if not (path := folder / name).exists():
+                continue
+            is_ours = name == STEP_MARK or (old.get(name) == _fingerprint(path) if old else name != _MODEL_CARD)
+            if is_ours:
+                shutil.move(path, unique_partial(ready / _FILE_LIST))  # quicker than deleting it
+            elif name == _MODEL_CARD:
+                remove(ready / name)
+            elif name in new:
+                _set_aside(path)
+        for name in sorted(waiting, key=lambda name: name == STEP_MARK):
+            if (ready / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(ready / name, folder / name)
+        (ready / _FILE_LIST).replace(folder / _FILE_LIST)
+        sync(folder)
+    remove(ready)
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.name}.yours{f'-{number}' * (number > 1)}") for number in count(1))
+    kept = path.rename(next(name for name in names if not name.exists()))
+    log.warning(f"{path} is not as isotrain wrote it, and the new model needs that name. It is kept as {kept.name}.")
+
+
+def _list_files(folder: Path) -> Path:
+    """Also gives each the permissions of an ordinary new file: safetensors lets only the owner read."""
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    file_list = folder / _FILE_LIST
+    file_list.write_text(json.dumps({str(path.relative_to(folder)): _fingerprint(path) for path in paths}))
+    with suppress(OSError):  # some network file systems have no permissions
+        for path in paths:
+            shutil.copymode(file_list, path)
+    return file_list
+
+
+def _listed(folder: Path) -> dict[str, str]:
+    """Each file's fingerprint, or nothing if there is no readable list."""
+    try:
+        listed = dict(json.loads((folder / _FILE_LIST).read_text()))
+        paths = list(map(Path, listed))
+    except (OSError, ValueError, TypeError):
+        return {}
+    return {} if any(path.is_absolute() or ".." in path.parts for path in paths) else listed
+
+
+def _fingerprint(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        return f"{path.stat().st_size}:{xxhash.xxh3_64_hexdigest(file.read(_HASHED_BYTES))}"
