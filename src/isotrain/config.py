@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -204,6 +205,8 @@ class Data(Section):
     """In place of `validation`: the fraction of the training data to hold out."""
     columns: dict[Name, Name] = {}
     """Your name for each of our fields."""
+    encoding: Name | None = None
+    """Of text files without a byte-order mark, such as `cp1251` or `gbk`. Otherwise UTF-8, UTF-16 or Windows-1252."""
     max_bad_rows: Natural = 0
     """How many malformed rows to skip."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -216,6 +219,8 @@ class Data(Section):
     """Makes every token a target."""
     chat_template: Name | None = None
     """A Jinja template, or a file with one. Otherwise the tokenizer's."""
+    date: Name | None = None
+    """The day, such as `2026-01-31`, that a chat template takes for today. Otherwise the run's first day."""
     instruction: Name = "Transcribe speech to text. "
     """For rows without their own."""
     language: Name | None = None
@@ -235,6 +240,18 @@ class Data(Section):
 
     def source(self, split: Split) -> Source | None:
         return self.train if split == "train" or self.holdout else self.validation
+
+    @model_validator(mode="after")
+    def _known_encoding_and_date(self) -> Self:
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"data.encoding: expected a name such as cp1251 or gbk, got {self.encoding!r}") from None
+        try:
+            datetime.fromisoformat(self.date or "2000-01-01")
+        except ValueError:
+            raise ValueError(f"data.date: expected a day such as 2026-01-31, got {self.date!r}") from None
+        return self
 
     @model_validator(mode="after")
     def _one_validation(self) -> Self:
@@ -487,7 +504,7 @@ def _keys(**sections: str) -> set[str]:
 TASK_KEYS = {
     "text": _keys(
         model="tokenizer new_tokens lora router_loss trust_remote_code",
-        data="overlong train_on_prompt chat_template",
+        data="overlong train_on_prompt chat_template date",
         eval="max_new_tokens",
         runtime="fast_path",
     ),

@@ -2,7 +2,6 @@
 
 import copy
 import glob
-import io
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from isotrain import limits, recipes
 from isotrain.config import Config, Section
+from isotrain.config_yaml import dump_yaml, parse_yaml
 from isotrain.deepspeed import Translation
 from isotrain.errors import UserError, brief, suggest
 
@@ -103,7 +101,7 @@ def write_translation(deepspeed: Path, processes: int, target: Path) -> None:
     try:
         with target.open("x", encoding="utf-8") as file:
             file.write("# From a DeepSpeed config. Fill in model.name and data.train.\n")
-            file.write(yaml.dump({key: value for key, value in tree.items() if value}, Dumper=_Dumper, sort_keys=False))
+            file.write(dump_yaml({key: value for key, value in tree.items() if value}))
     except OSError as error:
         raise UserError(f"can't write {target}: {error.strerror}") from None
 
@@ -116,17 +114,7 @@ def _checked(tree: Tree) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.own_settings(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes strings such as 1e5, which OmegaConf would read back as numbers."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if data[:1] in "+-.0123456789" else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
+    return dump_yaml(config.own_settings())
 
 
 def _locate(name: str) -> Path:
@@ -144,42 +132,15 @@ def _read(path: Path) -> Tree:
             content = file.read(limits.CONFIG_BYTES + 1)
         if len(content) <= limits.CONFIG_BYTES and content.startswith(b"```"):  # copied with its code fence
             content = re.sub(rb"\A```\w*|```\s*\Z", b"", content)
-        _check_yaml(content, str(path))
-        tree = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)), resolve=False)
+        tree = parse_yaml(content, str(path))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, AssertionError) as error:
+    except (yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{path}: can't be read as a config: {brief(error)}") from None
-    if not isinstance(tree, dict):
+    if not isinstance(tree, dict | None):
         raise UserError(f"{path}: a config is a mapping of keys to values")
-    return {str(key): value for key, value in tree.items()}
-
-
-def _check_yaml(content: bytes | str, place: str) -> None:
-    """Before anything is built from it: no tags, which name Python objects, and nothing that aliases blow up."""
-    if len(content) > limits.CONFIG_BYTES:
-        raise UserError(f"{place}: it is larger than the limit for a config, {limits.CONFIG_BYTES:,} bytes")
-    values, sizes, opened = 0, dict[str, int](), list[tuple[Any, int]]()
-    event: Any
-    for event in yaml.parse(content, yaml.SafeLoader):
-        at, anchor = f"{place}, line {event.start_mark.line + 1}", getattr(event, "anchor", None)
-        if getattr(event, "tag", None) not in (None, "!", "tag:yaml.org,2002:str"):
-            raise UserError(f"{at}: a config holds plain values, so it can't have the tag {event.tag[:80]}")
-        if isinstance(event, yaml.AliasEvent):
-            values += sizes.get(str(anchor), limits.CONFIG_VALUES if anchor in dict(opened) else 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((anchor, values := values + 1))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[str(anchor)] = values - before + 1
-        values += isinstance(event, yaml.ScalarEvent)
-        if len(opened) > limits.CONFIG_DEPTH:
-            raise UserError(f"{at}: it is nested deeper than the limit, {limits.CONFIG_DEPTH} levels")
-        if values > limits.CONFIG_VALUES:
-            raise UserError(
-                f"{at}: with its aliases written out, it passes the limit of {limits.CONFIG_VALUES:,} values"
-            )
+    return {str(key): value for key, value in (tree or {}).items()}
 
 
 def _apply(tree: Tree, overrides: Sequence[str]) -> None:
@@ -189,9 +150,8 @@ def _apply(tree: Tree, overrides: Sequence[str]) -> None:
         if not equals or not all(key.split(".")):
             raise UserError(f"{override}: an override has the form section.key=value")
         try:
-            _check_yaml(text, key)
-            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]), resolve=False)
-        except (yaml.YAMLError, OmegaConfBaseException, ValueError):
+            value = parse_yaml(text, key)
+        except (yaml.YAMLError, ValueError):
             raise UserError(f"{key}: {text!r} is not a YAML value; put text in quotes") from None
         *sections, leaf = key.split(".")
         node = tree
@@ -201,7 +161,7 @@ def _apply(tree: Tree, overrides: Sequence[str]) -> None:
             if not isinstance(node.get(section), dict):
                 node[section] = {}
             node = node[section]
-        node[leaf] = parsed["value"]
+        node[leaf] = value
         for pair in _ALTERNATIVES:
             if key in pair and node[leaf] is not None:
                 for other in pair - keys:

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from accelerate import init_empty_weights
@@ -18,8 +18,22 @@ from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.world import World
 
 Sums = dict[str, Tensor]
-# Runs the module on a batch without gradients: (batch, its draws, the precision to compute in) -> sums.
-Rehearse = Callable[[Any, Sequence[Draw], torch.dtype], Sums]
+#: A batch, and its draws.
+Pass = tuple[Any, Sequence[Draw]]
+
+
+class Rehearse(Protocol):
+    """Runs the module as training would, and leaves no trace."""
+
+    #: False if the model is only to be evaluated, so that its gradients don't matter.
+    will_train: bool
+
+    def __call__(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype) -> Sums:
+        """The sums of a forward pass without gradients, computed in `dtype`."""
+
+    def gradients(self, passes: Sequence[Pass], dtype: torch.dtype, leaves: Mapping[str, Tensor]) -> Sums:
+        """The "loss" of these passes, and a short vector that stands for the gradient of each trained parameter and of
+        each of the `leaves`. All are summed over the ranks."""
 
 
 class Attachment(NamedTuple):

@@ -18,6 +18,7 @@ _WHAT = {"task", "seed", "model", "data", "train", "optimizer"}
 # The data is compared by content and the length in steps.
 _NOT_BY_VALUE = (
     *("data.train", "data.validation", "data.folder", "data.max_broken", "data.max_bad_rows", "data.columns"),
+    *("data.encoding", "data.date"),
     *("train.steps", "train.epochs", "model.trust_remote_code", "model.commits"),
 )
 _FOLDERS = (

@@ -2,11 +2,13 @@
 
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from isotrain.checkpoints.format import MANIFEST, Checkpoint
@@ -16,7 +18,9 @@ from isotrain.engine.update import Counters, Updater
 from isotrain.errors import UserError
 from isotrain.memory.spill import sweeping
 from isotrain.parallel.files import share_folder
+from isotrain.parallel.sharding import local
 from isotrain.parallel.world import World
+from isotrain.terminal import log
 
 _WEIGHTS, _AVERAGE = "weights/", "ema/"
 
@@ -63,14 +67,37 @@ class State:
     def restore(self, checkpoint: Checkpoint) -> None:
         check_frozen_weights(self.engine, checkpoint)
         self.inherited = set(_weight_names(checkpoint))
+        before = self._unexported_sums(checkpoint)
         _load(checkpoint, self.tensors(), self.engine.world)
+        if (name := self._first_changed(before)) is not None:
+            log.warning(f"The export holds only the adapter, and will lack {name} as model.start_from gave it.")
         self.updater.counters = Counters(**checkpoint.state["counters"])
 
     def start_from(self, checkpoint: Checkpoint) -> None:
         """Another run's weights, and nothing else of it."""
+        before = self._unexported_sums(checkpoint)
         load_weights(self.engine, checkpoint, average=False)
+        if (name := self._first_changed(before)) is not None:
+            raise UserError(
+                f"model.start_from: {checkpoint.path} changes {name}, but this run would export only its adapter. "
+                "Export that run, and set model.name to the result."
+            )
         self.inherited = set(_weight_names(checkpoint))
         self.updater.reset_average()
+
+    def _unexported_sums(self, checkpoint: Checkpoint) -> dict[str, float]:
+        """Of the frozen weights that the checkpoint has, and that an export leaves to the base model."""
+        names = set(_weight_names(checkpoint)) - set(self.engine.task.exported_names(self.engine.model))
+        frozen = [name for name, p in self._parameters.items() if name in names and not p.requires_grad]
+        return self._sums(frozen if self.engine.config.model.lora is not None else [])
+
+    def _sums(self, names: Iterable[str]) -> dict[str, float]:
+        with sweeping():
+            return {name: local(self._parameters[name]).sum(dtype=torch.float32).item() for name in names}
+
+    def _first_changed(self, before: Mapping[str, float]) -> str | None:
+        changed = [name for name, total in self._sums(before).items() if total != before[name]]
+        return min(chain.from_iterable(self.engine.world.gather(changed)), default=None)
 
 
 def check_frozen_weights(engine: Engine, checkpoint: Checkpoint) -> None:

@@ -19,7 +19,7 @@ from isotrain.parallel.files import share_folder
 from isotrain.parallel.pool import with_workers
 from isotrain.parallel.world import World
 from isotrain.task import Task
-from isotrain.tasks import builtin_task
+from isotrain.tasks import adopt_task, builtin_task
 from isotrain.terminal import log
 
 T = TypeVar("T")
@@ -57,11 +57,18 @@ def _warn_of_overlap(training: Examples, validation: Examples) -> None:
         )
 
 
-def open_task(config: Config, world: World) -> Task:
-    """The built-in task. With hub models rank 0 goes first, so that the others need not ask which commits they are."""
-    if not hub_references(config.model):
-        return builtin_task(config)
-    return _main_first(lambda: builtin_task(config), world, config.model.commits)
+def open_task(config: Config, world: World, given: Task | None = None, first_day: str | None = None) -> Task:
+    """The user's task, or else the built-in one. A resumed run passes the day on which it began."""
+    if given is not None:
+        return adopt_task(given, config)
+    is_dated = config.data.date is not None
+    if hub_references(config.model):  # rank 0 goes first, so that the others need not ask which commits they are
+        task = _main_first(lambda: builtin_task(config), world, config.model.commits)
+    else:
+        task = builtin_task(config)
+    if config.data.date is not None and not is_dated:  # the task has taken today's, by this host's clock
+        config.data.date = world.on_main(lambda: first_day or config.data.date)
+    return task
 
 
 def list_data(task: Task, config: Config, world: World) -> RunData:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from isotrain.commands.data import RunData, list_data, space_evaluations
+from isotrain.commands.data import RunData, list_data, open_task, space_evaluations
 from isotrain.config import Config
 from isotrain.engine import hardware
 from isotrain.engine.engine import Engine
@@ -23,7 +23,6 @@ from isotrain.parallel.layout import check_layout, describe_layout
 from isotrain.parallel.world import World, own_device, warn_of_unusable_gpu
 from isotrain.run.logs import logging_session
 from isotrain.task import Task
-from isotrain.tasks import builtin_task
 from isotrain.terminal import log, working
 
 _GPUS_PER_HOST = 8
@@ -136,7 +135,7 @@ def plan(config: Config, processes: int = 1, per_host: int | None = None, task: 
         warn_of_unusable_gpu(config)
         if elsewhere:
             config.runtime.device = "cpu"  # nothing is computed
-        task = task or builtin_task(config)
+        task = open_task(config, World(), task)
         data = list_data(task, config, World())
         space_evaluations(task, config, data)
         machine = Hardware("cuda" if device.type == "cuda" else "cpu", processes, per_host)

@@ -47,9 +47,14 @@ def train(config: Config, task: Task | None = None) -> dict[str, Any]:
         warn_of_unusable_gpu(config)
         world.on_main(folder.claim)
         earlier = world.on_main(lambda: find_earlier(folder))
+        first_day = world.on_main(folder.first_day)
         if earlier is not None:  # the hub's branches may have moved since
             config.model.commits = earlier.config.model.commits | config.model.commits
-        task = task or open_task(config, world)
+            first_day = earlier.config.data.date or first_day
+        asked = config.task
+        task = open_task(config, world, task, first_day)
+        if earlier is not None and config.task != asked:  # named after a user's class, which may have had another name
+            config.task = earlier.config.task
         data = list_data(task, config, world)
         chosen = None
         if earlier is not None:

@@ -132,7 +132,7 @@ def evaluate(trained: Trained) -> dict[str, float]:
             raise UserError("data.validation: the run has none; add data.validation=FILE")
         examples.prepare()
         engine = Engine(task, config, World())
-        engine.prove()
+        engine.prove(will_train=False)
         metrics = engine.evaluate(examples)
         if (records := task.records(engine.model, examples)) is not None:
             run = RunFolder(trained.run)

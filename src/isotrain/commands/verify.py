@@ -1,13 +1,16 @@
 """`verify`: the layout that was asked for against one plain process, on the same weights and samples."""
 
 import copy
+import gc
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isotrain.checkpoints.resume import locate
 from isotrain.checkpoints.state import load_weights
@@ -31,6 +34,8 @@ from isotrain.terminal import counted, log
 GRADIENT_TOLERANCE, LOSS_TOLERANCE = 1e-5, 1e-4
 # In 16 bits, the error allowed is this many times that of one plain process in the same precision.
 HALF_PRECISION_MULTIPLE = 4
+# Where fp32 misses the fixed bounds, it is allowed this many times the stock model's own rounding, in so many trials.
+ROUNDING_MULTIPLE, ROUNDING_TRIALS = 3, 8
 # A gradient that is truly zero holds only rounding noise, so the scale is at least this share of the median.
 _FLOOR = 0.1
 
@@ -46,7 +51,7 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
     world = join_world(config)
     with logging_session(config.task, quiet=not world.is_main):
         warn_of_unusable_gpu(config)
-        task = task or open_task(config, world)
+        task = open_task(config, world, task)
         data = list_data(task, config, world)
         plan = settle_memory(task, config, data, world)
         prepare_data(data, world)
@@ -57,9 +62,7 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
             _check_size(task, device)
             for precision in dict.fromkeys(["fp32", config.train.precision]):
                 log.info(f"One plain process in {precision}: the stock forward pass, one sample at a time")
-                plain = _plain_engine(task, config, precision)
-                references.append(_trace(plain, data, steps))
-                plain.model.to_empty(device="meta")  # the task may still refer to it
+                references.append(_plain_trace(task, config, precision, data, steps))
 
         world.on_main(run_references)
         layout = f"{describe_layout(config.parallel, world.size, world.local_size)}, {config.train.precision}"
@@ -68,7 +71,18 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
         # The references' gradients are here too, so the cap chooses how to run, but is no limit.
         engine = start_engine(task, config, data, world, replace(plan, heap_limit=None), randomise_zeros=True)
         trace = _trace(engine, data, steps)
-        return world.on_main(lambda: _judge(layout, trace, references, engine.dtype))
+        if "path_reason" in engine.facts:
+            layout += f"; the plain path, because {engine.facts['path_reason']}"
+        dtype = engine.dtype
+        del engine
+        gc.collect()  # to make room for more plain processes
+
+        def judge() -> Verdict:
+            if dtype != torch.float32:
+                return _judge_half(layout, trace, references[0], references[1], dtype)
+            return _judge_fp32(layout, trace, references[0], partial(_plain_trace, task, config, "fp32", data))
+
+        return world.on_main(judge)
 
 
 def _check_size(task: Task, device: torch.device) -> None:
@@ -84,17 +98,31 @@ def _check_size(task: Task, device: torch.device) -> None:
         )
 
 
-def _plain_engine(task: Task, config: Config, precision: str) -> Engine:
+def _plain_trace(task: Task, config: Config, precision: str, data: RunData, steps: int, nudge: int = 0) -> _Trace:
+    """With a `nudge`, which seeds that, some weights move by their last bit. That makes the model round anew."""
     plain = config.model_copy(deep=True, update={"parallel": Parallel(), "memory": Memory()})
     plain.train = plain.train.model_copy(update={"precision": precision})
     plain.runtime.micro_batch_tokens = 1
-    return Engine(task, plain, World(), randomise_zeros=True)
+    engine = Engine(task, plain, World(), randomise_zeros=True)
+    trace = _trace(engine, data, steps, nudge)
+    engine.model.to_empty(device="meta")  # the task may still refer to it
+    return trace
 
 
-def _trace(engine: Engine, data: RunData, steps: int) -> _Trace:
+def _nudge(model: nn.Module, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        for piece in parameter.data.view(-1).split(2**22) if parameter.dtype == torch.float32 else []:
+            lots = torch.randint(16, piece.shape, generator=generator, dtype=torch.uint8).to(piece.device)
+            piece.copy_(piece.nextafter(torch.where(lots == 0, 0, torch.where(lots == 1, 2 * piece, piece))))
+
+
+def _trace(engine: Engine, data: RunData, steps: int, nudge: int = 0) -> _Trace:
     """The gradients of step 1, on rank 0, and the losses of a few updates."""
     if (origin := engine.config.model.start_from) is not None:
         load_weights(engine, engine.world.on_main(lambda: locate(Path(origin))), average=False)
+    if nudge:
+        _nudge(engine.model, nudge)
     updater, trace = Updater(engine, data.steps), _Trace({}, [])
     for step in counted(range(1, steps + 1), "Comparing, step"):
         work = engine.plan(data.training, data.order.draws(step))
@@ -121,18 +149,49 @@ def _gradient_errors(trace: _Trace, exact: _Trace) -> dict[str, float]:
     return {name: norm(trace.gradients[name] - exact.gradients[name]) / max(norms[name], floor) for name in norms}
 
 
-def _judge(layout: str, trace: _Trace, references: list[_Trace], dtype: torch.dtype) -> Verdict:
-    exact, *half = references
-    errors = _gradient_errors(trace, exact)
-    allowed, loss_allowed = dict.fromkeys(errors, GRADIENT_TOLERANCE), LOSS_TOLERANCE
-    if half:
-        # One run's rounding errors can happen to be small, so each has a floor: the typical one, or the type's own.
-        own = _gradient_errors(half[0], exact)
-        allowed = {name: HALF_PRECISION_MULTIPLE * max(error, median(own.values())) for name, error in own.items()}
-        gaps = [abs(a - b) for a, b in zip(half[0].losses, exact.losses, strict=True)]
-        loss_allowed = HALF_PRECISION_MULTIPLE * max(*gaps, torch.finfo(dtype).eps / 4)
-    losses = [
-        Difference(f"loss at step {step}: {ours:.6f}, against {plain:.6f}", abs(ours - plain), loss_allowed)
-        for step, (ours, plain) in enumerate(zip(trace.losses, exact.losses, strict=True), start=1)
+def _loss_errors(trace: _Trace, exact: _Trace) -> list[float]:
+    return [abs(ours - plain) for ours, plain in zip(trace.losses, exact.losses, strict=False)]
+
+
+def _loss_names(trace: _Trace, exact: _Trace) -> list[str]:
+    pairs = enumerate(zip(trace.losses, exact.losses, strict=True), start=1)
+    return [f"loss at step {step}: {ours:.6f}, against {plain:.6f}" for step, (ours, plain) in pairs]
+
+
+def _judge_fp32(layout: str, trace: _Trace, exact: _Trace, run_plain: Callable[[int, int], _Trace]) -> Verdict:
+    """By the fixed bounds. Where those are missed, the stock model shows how far it differs from itself by rounding."""
+    gradients = [Difference(*each, GRADIENT_TOLERANCE) for each in _gradient_errors(trace, exact).items()]
+    named = zip(_loss_names(trace, exact), _loss_errors(trace, exact), strict=True)
+    losses = [Difference(*each, LOSS_TOLERANCE) for each in named]
+    if (verdict := Verdict(layout, gradients, losses)).passed:
+        return verdict
+    log.info("That misses the fixed bounds. Measuring the stock model's own rounding")
+    # Anew, so that a fault which the layout has left in the task can't pass for rounding.
+    baseline = run_plain(len(losses), 0)
+    for trial in range(1, ROUNDING_TRIALS + 1):
+        nudged = run_plain(1 if all(each.passed for each in losses) else len(losses), trial)
+        own = _gradient_errors(nudged, baseline)
+        gradients = [_widened(each, own[each.name]) for each in gradients]
+        for step, error in enumerate(_loss_errors(nudged, baseline)):
+            losses[step] = _widened(losses[step], error)
+        if (verdict := Verdict(layout, gradients, losses)).passed:
+            break
+    return verdict
+
+
+def _widened(difference: Difference, rounding: float) -> Difference:
+    if not difference.allowed < (allowed := ROUNDING_MULTIPLE * rounding) < math.inf:
+        return difference
+    return replace(difference, allowed=allowed, bound=f"{ROUNDING_MULTIPLE} times the stock model's rounding")
+
+
+def _judge_half(layout: str, trace: _Trace, exact: _Trace, half: _Trace, dtype: torch.dtype) -> Verdict:
+    # One run's rounding errors can happen to be small, so each has a floor: the typical one, or the type's own.
+    own, bound = _gradient_errors(half, exact), f"{HALF_PRECISION_MULTIPLE} times the stock model's rounding"
+    gradients = [
+        Difference(name, error, HALF_PRECISION_MULTIPLE * max(own[name], median(own.values())), bound)
+        for name, error in _gradient_errors(trace, exact).items()
     ]
-    return Verdict(layout, [Difference(name, error, allowed[name]) for name, error in errors.items()], losses)
+    allowed = HALF_PRECISION_MULTIPLE * max(*_loss_errors(half, exact), torch.finfo(dtype).eps / 4)
+    named = zip(_loss_names(trace, exact), _loss_errors(trace, exact), strict=True)
+    return Verdict(layout, gradients, [Difference(*each, allowed, bound) for each in named])

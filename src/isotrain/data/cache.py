@@ -5,23 +5,29 @@ import hashlib
 import json
 import mmap
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
 from isotrain.data.examples import RowCounts
+from isotrain.data.hashing import stamp
 from isotrain.errors import UserError
+from isotrain.files import atomic_write, remove, unique_partial
+from isotrain.terminal import log
 
 Prepare = Callable[[RowCounts], Iterable[pa.RecordBatch]]
 
+_TABLE, _NOTES, _CHECKED = "examples.arrow", "entry.json", "checked"
+# A larger table is checked again only if its file has been touched.
+_ALWAYS_CHECKED_BYTES = 2**24
 _LIBC = ctypes.CDLL(None)
 _used: ContextVar[list[str] | None] = ContextVar("cache_keys", default=None)
 
@@ -60,11 +66,6 @@ def content_key(*ingredients: object) -> str:
     return hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 @contextmanager
 def noting_keys() -> Iterator[list[str]]:
     """The keys that are asked for meanwhile, so that their entries can be sent to other hosts."""
@@ -87,6 +88,8 @@ def cached(key: str, schema: pa.Schema, prepare: Prepare) -> Entry:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if (found := _open(folder)) is None:
+                if folder.exists():
+                    log.warning(f"{folder} is damaged, or has no checksum yet. It is made again.")
                 _write(folder, schema, prepare)
                 found = _open(folder)
     except OSError as error:
@@ -95,37 +98,57 @@ def cached(key: str, schema: pa.Schema, prepare: Prepare) -> Entry:
     return found
 
 
-def _open(folder: Path) -> Entry | None:
+def is_cached(key: str) -> bool:
+    return _checked_notes(cache_folder() / key) is not None
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _checked_notes(folder: Path) -> dict[str, Any] | None:
+    """None if the entry is absent or damaged."""
+    table, checked = folder / _TABLE, folder / _CHECKED
     try:
-        notes = json.loads((folder / "entry.json").read_text())
-        mapping = pa.memory_map(str(folder / "examples.arrow")).read_buffer()
-        reader, batches = pa.ipc.open_file(mapping), []
-        for number in range(reader.num_record_batches):
-            batches.append(reader.get_batch(number))
-            _release(mapping)
-    except (OSError, ValueError):  # absent, or cut short by a crash of the machine
+        notes = dict(json.loads((folder / _NOTES).read_bytes()))
+        if notes.pop("own_checksum") != content_key(folder.name, notes):
+            return None
+        is_large, now = table.stat().st_size > _ALWAYS_CHECKED_BYTES, stamp(table).encode()
+        if is_large and checked.is_file() and checked.read_bytes() == now:
+            return notes
+        if _checksum(table) != notes["checksum"]:
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
         return None
+    if is_large:
+        with suppress(OSError), atomic_write(checked, unique_partial(checked), synced=False) as partial:
+            partial.write_bytes(now)
+    return notes
+
+
+def _open(folder: Path) -> Entry | None:
+    if (notes := _checked_notes(folder)) is None:
+        return None
+    mapping = pa.memory_map(str(folder / _TABLE)).read_buffer()
+    reader, batches = pa.ipc.open_file(mapping), []
+    for number in range(reader.num_record_batches):
+        batches.append(reader.get_batch(number))
+        _release(mapping)
     return Entry(pa.Table.from_batches(batches, reader.schema), RowCounts(**notes["rows"]), notes["digest"], mapping)
 
 
 def _write(folder: Path, schema: pa.Schema, prepare: Prepare) -> None:
-    partial = folder.with_suffix(".partial")
-    for leftover in (partial, folder):
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir()
-    try:
+    remove(folder)
+    with atomic_write(folder) as partial:
+        partial.mkdir()
         counts, hashes = RowCounts(), [hashlib.sha256() for _ in schema]
-        with (partial / "examples.arrow").open("wb") as file:
-            with pa.ipc.new_file(file, schema) as writer:
-                for batch in prepare(counts):
-                    writer.write_batch(batch)
-                    for column, values in zip(hashes, batch.columns, strict=True):
-                        flat = values.flatten() if pa.types.is_nested(values.type) else values
-                        column.update(np.ascontiguousarray(flat.to_numpy(zero_copy_only=False)).data)
-            file.flush()
-            os.fsync(file.fileno())
+        with (partial / _TABLE).open("wb") as file, pa.ipc.new_file(file, schema) as writer:
+            for batch in prepare(counts):
+                writer.write_batch(batch)
+                for column, values in zip(hashes, batch.columns, strict=True):
+                    flat = values.flatten() if pa.types.is_nested(values.type) else values
+                    column.update(np.ascontiguousarray(flat.to_numpy(zero_copy_only=False)).data)
         digest = content_key([column.hexdigest() for column in hashes])
-        (partial / "entry.json").write_text(json.dumps({"rows": vars(counts), "digest": digest}))
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        notes = {"rows": vars(counts), "digest": digest, "checksum": _checksum(partial / _TABLE)}
+        (partial / _NOTES).write_text(json.dumps(notes | {"own_checksum": content_key(folder.name, notes)}))

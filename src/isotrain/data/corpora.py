@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from isotrain.data.cache import content_key
-from isotrain.data.rows import Row
+from isotrain.data.folders import name_left_out, without_runs
+from isotrain.data.rows import Dialect, Row
 from isotrain.data.sources import Part
-from isotrain.data.streams import lines, open_text
+from isotrain.data.streams import lines
 from isotrain.data.tables import is_table, read_file
 from isotrain.errors import UserError, brief
-from isotrain.terminal import log
 
 _SOUNDS = {".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wav", ".webm"}
 
@@ -29,57 +29,57 @@ def beside_texts(folder: Path, suffixes: Collection[str]) -> Part | None:
     """Media files, each with its words in a .txt file of the same name."""
     top = folder.absolute()
     visible = [path for path in sorted(top.rglob("*")) if "/." not in f"/{path.relative_to(top)}"]
+    visible = [path for path in without_runs(visible) if not path.is_dir()]
     texts = {path.with_suffix(""): path for path in visible if path.suffix.lower() == ".txt"}
     files = [path for path in visible if path.suffix.lower() in suffixes]
-    if not files or (not texts and any(is_table(path) for path in top.iterdir())):
+    if not files or (not texts and any(is_table(path) and path.parent == top for path in visible)):
         return None
-    if lonely := sorted(texts.keys() - {name for path in files for name in (path, path.with_suffix(""))}):
-        log.warning(f"{folder}: {len(lonely):,} text files belong to no clip, such as {texts[lonely[0]]}")
+    used = {*files, *(texts.get(path.with_suffix("")) or texts.get(path) for path in files)}
+    name_left_out(top, [path for path in visible if path not in used], "each is neither a clip nor a clip's text")
 
-    def rows(_: Collection[str]) -> Iterator[Row]:
+    def rows(_: Collection[str], dialect: Dialect) -> Iterator[Row]:
         for path in files:
             if (text := texts.get(path.with_suffix("")) or texts.get(path)) is None:
                 yield Row(str(path), {}, [], f"it has no caption; write it in {path.with_suffix('.txt').name}")
             else:
-                words = "".join(row.text("text") for row in read_file(text, ["text"])).strip()
+                words = "".join(row.text("text") for row in read_file(text, ["text"], dialect)).strip()
                 yield Row(str(folder), {"path": str(path), "text": words}, ["path", "text"])
 
     return Part(str(folder), content_key(), rows, folder, layout="a folder with a text beside each file")
 
 
-def _entries(path: Path) -> Iterator[tuple[str, str, str]]:
+def _entries(path: Path, dialect: Dialect) -> Iterator[tuple[str, str, str]]:
     """The place, the key and the rest of each line."""
     try:
-        with open_text(path) as file:
-            for number, line in enumerate(lines(file, path), start=1):
-                if line.strip():
-                    key, rest, *_ = *line.strip().split(maxsplit=1), ""
-                    yield f"{path}, line {number}", key, rest
+        for number, line in enumerate(lines(path, dialect.encoding), start=1):
+            if line.strip():
+                key, rest, *_ = *line.strip().split(maxsplit=1), ""
+                yield f"{path}, line {number}", key, rest
     except (OSError, UnicodeError) as error:
         raise UserError(f"{path}: can't be read: {brief(error)}") from None
 
 
-def _by_key(path: Path) -> dict[str, str]:
+def _by_key(path: Path, dialect: Dialect) -> dict[str, str]:
     found: dict[str, str] = {}
-    for place, key, rest in _entries(path):
+    for place, key, rest in _entries(path, dialect):
         if found.setdefault(key, rest) != rest:
             raise UserError(f"{place}: {key} stands twice")
     return found
 
 
-def _librispeech_rows(transcripts: list[Path], _: Collection[str]) -> Iterator[Row]:
+def _librispeech_rows(transcripts: list[Path], _: Collection[str], dialect: Dialect) -> Iterator[Row]:
     for path in transcripts:
-        for place, key, text in _entries(path):
+        for place, key, text in _entries(path, dialect):
             files = [path.absolute().parent / f"{key}{suffix}" for suffix in (".flac", ".wav", ".opus", ".mp3")]
             values = {"key": key, "audio": str(next(filter(Path.is_file, files), files[0])), "text": text}
             yield Row(place, values, list(values))
 
 
-def _kaldi_rows(folder: Path, _: Collection[str]) -> Iterator[Row]:
-    files, cut = _by_key(folder / "wav.scp"), (folder / "segments").is_file()
-    segments = _by_key(folder / "segments") if cut else {}
+def _kaldi_rows(folder: Path, _: Collection[str], dialect: Dialect) -> Iterator[Row]:
+    files, cut = _by_key(folder / "wav.scp", dialect), (folder / "segments").is_file()
+    segments = _by_key(folder / "segments", dialect) if cut else {}
     untranscribed = dict.fromkeys(segments if cut else files)
-    for place, key, text in _entries(folder / "text"):
+    for place, key, text in _entries(folder / "text", dialect):
         untranscribed.pop(key, None)
         recording, *times = segments.get(key, "").split() or [key]
         if cut and len(times) != 2:

@@ -48,7 +48,8 @@ class Encoding:
         def values(items: Sequence[int]) -> Iterator[bytes]:
             length = min(_chunk_length(max(map(self.item_bytes, items))), math.ceil(len(items) / ranks))
             chunks = [items[start : start + length] for start in range(0, len(items), length)]
-            return chain.from_iterable(map_chunks(chunks) if map_chunks else map(self.encode_chunk, chunks))
+            yield from chain.from_iterable(map_chunks(chunks) if map_chunks else map(self.encode_chunk, chunks))
+            self.features.check_encoder_unchanged()
 
         self.features.fill_shards(values, self.description)
 

@@ -14,8 +14,9 @@ from av.container import InputContainer
 
 from isotrain import limits
 from isotrain.data.examples import RowCounts
+from isotrain.data.hashing import HashedFile
 from isotrain.data.rows import Row
-from isotrain.data.store import Store, file_digests
+from isotrain.data.store import Store, hash_files
 from isotrain.errors import UserError
 
 # Containers that hold their own data. A playlist or a script could make FFmpeg open other files, or URLs.
@@ -36,6 +37,7 @@ class Media(NamedTuple):
 
     path: Path
     place: str
+    hashed: HashedFile | None = None
 
     def __str__(self) -> str:
         return f"{self.place}: {self.path}" if self.place else str(self.path)
@@ -85,6 +87,8 @@ def naming(media: Media) -> Iterator[None]:
         yield
     except Broken as problem:
         raise UserError(f"{media}: {problem}") from None
+    if media.hashed is not None:
+        media.hashed.check_unchanged()
 
 
 def check_duration(seconds: float) -> None:
@@ -105,18 +109,20 @@ def check_complete(container: InputContainer, stream: Any, seconds: float) -> No
 
 def survey(
     files: Sequence[Media], measure: Callable[[Path], Mapping[str, Any]], recipe: str, limit: int, counts: RowCounts
-) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    """Each usable file's number, content hash and what `measure` found. Up to `limit` others are named and counted."""
+) -> Iterator[tuple[int, Media, str, dict[str, Any]]]:
+    """Each usable file with its number, hash and what `measure` found. Up to `limit` others are named and counted."""
     readable = [n for n, file in enumerate(files) if os.path.isfile(file.path) and os.access(file.path, os.R_OK)]  # noqa: PTH113 (the Path form raises on a long name)
-    digests = file_digests([files[number].path for number in readable])
+    hashed = hash_files([files[number].path for number in readable])
 
     def measured(item: int) -> bytes:
         try:
-            return json.dumps(measure(files[readable[item]].path)).encode()
+            facts = measure(hashed[item].path)
         except Broken as problem:
-            return json.dumps({"broken": str(problem)}).encode()
+            facts = {"broken": str(problem)}
+        hashed[item].check_unchanged()
+        return json.dumps(facts).encode()
 
-    store = Store(recipe, digests).fill(measured, "Checking, file")
+    store = Store(recipe, [file.digest for file in hashed]).fill(measured, "Checking, file")
     item_of = {number: item for item, number in enumerate(readable)}
     broken = []
     for number, file in enumerate(files):
@@ -125,7 +131,7 @@ def survey(
         if item is None or "broken" in facts:
             broken.append(f"{file}: {facts['broken']}")
         else:
-            yield number, digests[item], facts
+            yield number, file._replace(hashed=hashed[item]), hashed[item].digest, facts
     if len(broken) > limit:
         listed = "".join(f"\n  {each}" for each in broken[:10]) + ("\n  ..." if len(broken) > 10 else "")
         raise UserError(f"{len(broken):,} of the files can't be used, and data.max_broken is {limit}:{listed}")

@@ -1,6 +1,7 @@
 """Which examples a step takes. That follows from the seed and the step number alone."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,7 +39,12 @@ class Order:
     def planned(self, step: int) -> list[Draw]:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         indices = self._permutation(epoch)[batch * self.batch_size : (batch + 1) * self.batch_size]
-        return [Draw(index, derive(self.seed, "train", step, index)) for index in indices.tolist()]
+        draws, copies = [], Counter[int]()
+        for index in indices.tolist():
+            repeat = [copies[index]] if copies[index] else []  # a small source of a mix may come twice in a step
+            draws.append(Draw(index, derive(self.seed, "train", step, index, *repeat)))
+            copies[index] += 1
+        return draws
 
     def _permutation(self, epoch: int) -> NDArray[np.int64]:
         if self._latest is None or self._latest[0] != epoch:

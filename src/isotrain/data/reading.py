@@ -9,25 +9,33 @@ from typing import TypeVar
 
 from isotrain.config import Config, Source, Split, Weighted
 from isotrain.data.examples import RowCounts
-from isotrain.data.rows import BadRow, Row, listed, plain_name
+from isotrain.data.rows import BadRow, Dialect, Row, listed, plain_name
 from isotrain.data.sources import FolderReader, Part, open_source
 from isotrain.errors import UserError, suggest
 from isotrain.randomness.keys import derive
 from isotrain.terminal import counted
 
 T = TypeVar("T")
+Needs = Sequence[Sequence[str]]
 
 HELD_OUT = "held out for validation"
 
 
 class Reading:
-    """`fields` are the task's names for its columns. `read_folder` knows the task's own layouts of a folder."""
+    """`fields` are the task's names for its columns. `schemas` has, for each kind of row, the names of each thing that
+    it needs. `read_folder` knows the task's own layouts of a folder."""
 
     def __init__(
-        self, config: Config, split: Split, fields: Collection[str], read_folder: FolderReader | None = None
+        self,
+        config: Config,
+        split: Split,
+        fields: Collection[str],
+        schemas: Sequence[Needs] = (),
+        read_folder: FolderReader | None = None,
     ) -> None:
         self.settings, self.split, self._seed = config.data, split, config.seed
         self._check_columns(fields)
+        self._schemas = schemas
         self._wanted = {*fields, *map(plain_name, self.settings.columns.values())}
         named, origin = self.settings.source(split), "train" if self.settings.holdout else split
         mix = [each for each in named if isinstance(each, Weighted)] if isinstance(named, list) else []
@@ -48,16 +56,24 @@ class Reading:
     def recipe(self) -> list[object]:
         """What decides which rows come, beside the parts' content."""
         held = self.settings.holdout and [self.settings.holdout, self.split, self._seed]
-        return [self.settings.columns, self.settings.max_bad_rows, held]
+        return [self.settings.columns, self.settings.encoding, self.settings.max_bad_rows, held]
 
-    def rows(self, part: Part) -> Iterator[Row]:
-        rows = part.rows(self._wanted)
+    def _fits(self, names: Collection[str]) -> bool:
+        """Whether a header with these plain names has all that some schema needs."""
+        columns = self.settings.columns
+        if not all(plain_name(theirs) in names for theirs in columns.values()):
+            return False
+        fields = {*names, *columns}
+        return any(all(fields.intersection(thing) for thing in needs) for needs in self._schemas)
+
+    def rows(self, part: Part, glance: bool = False) -> Iterator[Row]:
+        rows = part.rows(self._wanted, Dialect(self.settings.encoding, self._fits, glance))
         return map(partial(Row.with_names, columns=self.settings.columns), rows) if self.settings.columns else rows
 
     def recognised(self, part: Part, recognise: Callable[[Row], T]) -> T:
         """What the first row shows; or a later one, if so many may be malformed."""
         errors = []
-        for row in islice(self.rows(part), 1 + self.settings.max_bad_rows):
+        for row in islice(self.rows(part, glance=True), 1 + self.settings.max_bad_rows):
             try:
                 row.check()
                 for ours, theirs in self.settings.columns.items():

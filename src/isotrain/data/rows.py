@@ -1,7 +1,7 @@
 """A row of a user's table. It knows where it came from, and which of its columns are asked for."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,20 @@ class Spelled(float):
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return (self.text,)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a reader is told, beside which columns are wanted."""
+
+    encoding: str | None = None
+    #: Whether a header with these wanted columns has all that the task needs.
+    fits: Callable[[Collection[str]], bool] = lambda _: False
+    #: Only the first rows' columns matter, so nothing is worth a pass over the whole file.
+    glance: bool = False
+
+
+USUAL = Dialect()
 
 
 @dataclass(frozen=True)

@@ -1,110 +1,116 @@
-"""CSV, TSV and xlsx as rows: the header is searched for, below any title, and empty rows are no rows."""
+"""CSV, TSV and xlsx as rows: the header may stand below a title, and empty rows are no rows."""
 
 import csv
+import math
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from isotrain import limits
-from isotrain.data.rows import TOO_LONG, Row, Spelled, plain_name, select
-from isotrain.data.streams import check_expansion, lines, open_text
+from isotrain.data.rows import TOO_LONG, Dialect, Row, Spelled, plain_name, select
+from isotrain.data.streams import check_expansion, lines
 from isotrain.errors import UserError, brief
 from isotrain.terminal import log
+
+#: The number of each line or row, and its cells.
+Numbered = Iterator[tuple[int, Sequence[Any]]]
 
 # How far down a table's header may stand, below titles and notes.
 _HEADER_SEARCH_ROWS = 20
 _NEEDLESS_QUOTES = re.compile(r'(^|\t)"[^"\t\r\n,]+"(\t|\r|$)')
 
 
-def _is_blank(cells: Sequence[Any]) -> bool:
-    return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
+def _filled(cells: Sequence[Any]) -> list[str]:
+    return [name for cell in cells if (name := plain_name(str(cell)))]
 
 
-def _header_score(cells: Sequence[Any], wanted: Collection[str]) -> tuple[int, int]:
-    """The most wanted columns; failing that, it has several."""
-    names = [plain_name(cell).strip('" ') for cell in cells if isinstance(cell, str)]
-    return len(set(names) & set(wanted)), min(2, sum(map(bool, names)))
+def _find_header(top: Numbered, wanted: Collection[str], dialect: Dialect) -> tuple[tuple[float, ...], int, int]:
+    """The first row that fits a schema, or else the one with the most known names: its score, number and width."""
+    found, widths = [((-math.inf, 0, 0, -1, 0), 1, 0)], []
+    for number, cells in top:
+        known = set(names := _filled(cells)).intersection(wanted)
+        widths.append(len(names))
+        is_inside_table = len(widths) > 2 and min(widths) == max(widths) > 1
+        if len(known) > 1 or not is_inside_table:  # there, one known word is a value
+            fit = -number if dialect.fits(known) else -math.inf
+            found.append(((fit, len(known), min(2, len(names)), -number, len(cells)), number, len(cells)))
+    return max(found)
 
 
-def _under_header(
-    origin: str, unit: str, numbered: Iterator[tuple[int, Sequence[Any]]], wanted: Collection[str]
-) -> Iterator[Row]:
-    header = ["" if cell is None else str(cell) for cell in next(numbered, (0, []))[1]]
+def _under_header(origin: str, unit: str, numbered: Numbered, wanted: Collection[str]) -> Iterator[Row]:
+    header = list(map(str, next(numbered, (0, []))[1]))
     selected = {name: header.index(column) for name, column in select(header, wanted, origin).items()}
     needed = max(selected.values(), default=0) + 1
     for number, cells in numbered:
         place = f"{origin}, {unit} {number}"
-        if _is_blank(cells):
+        if not any(str(cell).strip() for cell in cells):
             continue
-        if unit == "line" and (len(cells) < needed or not _is_blank(cells[len(header) :])):
+        if unit == "line" and (len(cells) < needed or _filled(cells[len(header) :])):
             yield Row(place, {}, header, f"{len(cells)} fields, but the header has {len(header)}")
         else:
             values = {name: cells[at] if at < len(cells) else "" for name, at in selected.items()}
             yield Row(place, values, header, from_cells=True)
 
 
-def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+def read_csv(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[Row]:
     csv.field_size_limit(limits.ROW_CHARACTERS)
-    with open_text(path) as file:
-        top = list(islice(lines(file, path), _HEADER_SEARCH_ROWS)) or [""]
-
-    def score(choice: tuple[int, str]) -> tuple[Any, ...]:
-        cells = top[choice[0]].split(choice[1])
-        return _header_score(cells, wanted), -choice[0], len(cells)
-
-    above, delimiter = max(((line, each) for line in range(len(top)) for each in ",;\t|"), key=score)
-    if len(header := top[above].split(delimiter)) == 1 and not header[0].startswith('"'):
-        delimiter = "\t" if ".tsv" in path.name.lower() else ","
+    top = list(islice(lines(path, dialect.encoding), _HEADER_SEARCH_ROWS)) or [""]
+    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+    tops = {each: _cells(path, top, 0, delimiter=each, skipinitialspace=True) for each in delimiters}
+    headers = {each: _find_header(cells, wanted, dialect) for each, cells in tops.items()}
+    _, number, width = headers[delimiter := max(headers, key=headers.__getitem__)]
+    above = number - 1
     if any(line.strip() for line in top[:above]):
-        log.warning(f"{path}: the header is on line {above + 1}; the lines above it are not data")
-    options: dict[str, Any] = {"delimiter": delimiter, "strict": True}
-    if delimiter == "\t" and not top[above].startswith('"') and _has_bare_quotes(path, above, len(header)):
+        log.warning(f"{path}: the header is on line {number}; the lines above it are not data")
+    first_row = next((line for line in top[above + 1 :] if line.strip()), "")
+    spaced = 0 < top[above].count(f"{delimiter} ") == width - 1 <= first_row.count(f"{delimiter} ")
+    options: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": spaced}
+    if delimiter == "\t" and not top[above].startswith('"') and _has_bare_quotes(path, dialect, above, width):
         options["quoting"] = csv.QUOTE_NONE
-    first = next((line for line in top[above + 1 :] if line.strip()), "")
-    spaced = top[above].count(delimiter + " ")
-    options["skipinitialspace"] = 0 < spaced == len(header) - 1 <= first.count(delimiter + " ")
     fence = ["```"] if top[0].startswith("```") else None
-    numbered = ((line, cells) for line, cells in _csv_cells(path, above, options) if cells != fence)
+    numbered = (
+        (line, cells) for line, cells in _cells(path, lines(path, dialect.encoding), above, **options) if cells != fence
+    )
     yield from _under_header(str(path), "line", numbered, wanted)
 
 
-def _csv_cells(path: Path, above: int, options: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    with open_text(path) as file:
-        reader, line = csv.reader(islice(lines(file, path), above, None), **options), above + 1
-        try:
-            for cells in reader:
-                yield line, cells
-                line = above + reader.line_num + 1
-        except csv.Error as error:
-            problem = TOO_LONG if "field limit" in str(error) else f"not valid CSV: {error}"
-            raise UserError(f"{path}, line {line}: {problem}") from None
+def _cells(path: Path, text: Iterable[str], above: int, **options: Any) -> Numbered:
+    reader, line = csv.reader(islice(text, above, None), **options), above + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        problem = TOO_LONG if "field limit" in str(error) else f"not valid CSV: {error}"
+        raise UserError(f"{path}, line {line}: {problem}") from None
 
 
-def _has_bare_quotes(path: Path, above: int, width: int) -> bool:
+def _has_bare_quotes(path: Path, dialect: Dialect, above: int, width: int) -> bool:
     """Whether quotes are text in this TSV, as in Common Voice's: each line is a row, and no quoting would write it."""
     needless = False
-    with open_text(path) as file:
-        for line in islice(lines(file, path), above, None):
-            if line.strip() and line.count("\t") != width - 1:
-                return False
-            needless = needless or ('"' in line and bool(_NEEDLESS_QUOTES.search(line)))
+    for line in islice(lines(path, dialect.encoding), above, above + _HEADER_SEARCH_ROWS if dialect.glance else None):
+        if line.strip() and line.count("\t") != width - 1:
+            return False
+        needless = needless or ('"' in line and bool(_NEEDLESS_QUOTES.search(line)))
+    if needless or dialect.glance:
+        return True
     try:
-        rows = _csv_cells(path, above, {"delimiter": "\t", "strict": True})
+        rows = _cells(path, lines(path, dialect.encoding), above, delimiter="\t", strict=True)
         odd = {line: len(cells) for line, cells in rows if any("\t" in cell for cell in cells)}
     except UserError:
         return True
-    if not needless and set(odd.values()) == {width}:
+    if set(odd.values()) == {width}:
         problem = "a quote opens here and closes rows later, so it may be text or may join those rows into one"
         raise UserError(f"{path}, line {min(odd)}: {problem}; save the table as CSV or JSONL")
-    return needless or bool(odd)
+    return bool(odd)
 
 
-def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+def read_xlsx(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[Row]:
     """The one sheet that has the most wanted columns."""
     import openpyxl  # slow to import
 
@@ -114,25 +120,21 @@ def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it would lose on saving
             book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
         with closing(book):
-            found = []
-            for sheet in book.worksheets:
-                top = islice(_sheet_cells(path, sheet), _HEADER_SEARCH_ROWS)
-                best = max(((_header_score(cells, wanted), -number) for number, cells in top), default=((0, 0), -1))
-                found.append((*best, sheet))
-            score, minus_row, sheet = max(found, key=lambda each: each[0])
-            if len(alike := [each[2].title for each in found if each[0] == score and score[0]]) > 1:
+            tops = {sheet: islice(_sheet_cells(path, sheet), _HEADER_SEARCH_ROWS) for sheet in book.worksheets}
+            headers = {sheet: _find_header(top, wanted, dialect) for sheet, top in tops.items()}
+            score, row, _ = headers[sheet := max(headers, key=lambda sheet: headers[sheet][0][1:3])]
+            if len(alike := [each.title for each in headers if score[1] and headers[each][0][1:3] == score[1:3]]) > 1:
                 raise UserError(f"{path}: the sheets {' and '.join(alike)} all hold data; save each as its own file")
-            if len(found) > 1 or minus_row < -1:
-                log.info(f"{path}: reading the sheet {sheet.title} from its header in row {-minus_row}")
-            cells = islice(_sheet_cells(path, sheet), -minus_row - 1, None)
-            yield from _under_header(str(path), "row", cells, wanted)
+            if len(headers) > 1 or row > 1:
+                log.info(f"{path}: reading the sheet {sheet.title} from its header in row {row}")
+            yield from _under_header(str(path), "row", islice(_sheet_cells(path, sheet), row - 1, None), wanted)
     except UserError:
         raise
     except Exception as error:  # those of zip, of XML, and of whichever part of openpyxl met the damage
         raise UserError(f"{path}: can't be read as a workbook: {brief(error)}") from None
 
 
-def _sheet_cells(path: Path, sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+def _sheet_cells(path: Path, sheet: Any) -> Numbered:
     from openpyxl.utils.escape import unescape
 
     def plain(cell: object) -> object:

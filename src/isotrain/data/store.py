@@ -11,9 +11,10 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from isotrain.config import Config
-from isotrain.data.cache import Entry, cache_folder, cached, content_key, file_digest
+from isotrain.data.cache import Entry, cache_folder, cached, content_key, is_cached
 from isotrain.data.examples import RowCounts
 from isotrain.data.feed import ahead
+from isotrain.data.hashing import HashedFile, file_digest, stamp
 from isotrain.errors import UserError
 from isotrain.files import free_disk
 from isotrain.terminal import counted, log
@@ -38,10 +39,12 @@ class Store:
                 groups.append([])
         self._shards = {content_key(recipe, group): group for group in groups if group}
         self._places: dict[str, tuple[Entry, int]] = {}
+        self._whole: set[str] = set()
 
     def missing(self) -> list[int]:
         """The items that `fill` would make."""
-        absent = [group for name, group in self._shards.items() if not (cache_folder() / name).is_dir()]
+        self._whole |= set(filter(is_cached, self._shards.keys() - self._whole))
+        absent = [group for name, group in self._shards.items() if name not in self._whole]
         return [self._item_of[key] for group in absent for key in group]
 
     def fill(self, make: Callable[[int], bytes], description: str) -> "Store":
@@ -74,7 +77,15 @@ class Store:
 
 
 class Features(Store):
-    """What a frozen encoder makes of each item."""
+    """What a frozen encoder makes of each item. `identity` hashes the encoder's files."""
+
+    def __init__(self, recipe: object, identity: Callable[[], object], keys: Sequence[str]) -> None:
+        self._identity, self._identity_at_start = identity, identity()
+        super().__init__([recipe, self._identity_at_start], keys)
+
+    def check_encoder_unchanged(self) -> None:
+        if self._identity() != self._identity_at_start:
+            raise UserError("A frozen encoder's files have changed while they were in use. Run the command again.")
 
     @staticmethod
     def as_bytes(tensor: Tensor) -> bytes:
@@ -106,12 +117,12 @@ def settle_caching(config: Config, needed_bytes: int, key: str) -> bool:
     return True
 
 
-def file_digests(paths: Sequence[Path]) -> list[str]:
-    """Hashes of the files' contents. A file is read again only if it has been touched."""
-    stats = [path.stat() for path in paths]
-    keys = [content_key(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+def hash_files(paths: Sequence[Path]) -> list[HashedFile]:
+    """A file is read again only if it has been touched."""
+    stamps = list(map(stamp, paths))
+    keys = [content_key(path.stat().st_dev, each) for path, each in zip(paths, stamps, strict=True)]
     store = Store("file digests", keys).fill(lambda item: file_digest(paths[item]).encode(), "Hashing, file")
-    return [store[item].decode() for item in range(len(paths))]
+    return [HashedFile(path, stamps[item], store[item].decode()) for item, path in enumerate(paths)]
 
 
 def model_digest(config_file: Path) -> str:
@@ -121,4 +132,4 @@ def model_digest(config_file: Path) -> str:
         if snapshot.parent.name == "snapshots" and snapshot.parent.parent.name.startswith("models--"):
             return content_key(snapshot.name, str(folder.relative_to(snapshot)))  # the hub's commit
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    return content_key([path.name for path in files], file_digests(files))
+    return content_key([path.name for path in files], [file.digest for file in hash_files(files)])

@@ -1,12 +1,17 @@
-"""From a file to its text: decompressed within a limit, and decoded."""
+"""From a file to its text: decompressed within a limit, and decoded as it is read."""
 
 import codecs
 import io
+import json
+import math
+import re
+from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
 
+import charset_normalizer
 import pyarrow as pa
 
 from isotrain import limits
@@ -15,7 +20,9 @@ from isotrain.errors import UserError
 from isotrain.terminal import log
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_PIECE = 2**20
+PIECE = 2**16
+_ADVICE = "If the file has another encoding, such as cp1251 or gbk, name it in data.encoding."
+_warn_once = lru_cache(256)(log.warning)
 
 
 def is_compressed(path: Path) -> bool:
@@ -32,56 +39,49 @@ def check_expansion(path: Path, size: int, stored: int) -> None:
         raise UserError(f"{path}: it expands beyond the limit for decompression, {limits.EXPANSION} times its size")
 
 
-def _expanded(file: BinaryIO, path: Path) -> BinaryIO:
-    if not is_compressed(path):
-        return file
-    return io.BufferedReader(pa.CompressedInputStream(file, _COMPRESSIONS[path.suffix.lower()]))
-
-
-def pieces(path: Path) -> Iterator[bytes]:
-    size = 0
-    with path.open("rb") as stored, _expanded(stored, path) as file:
-        while piece := file.read(_PIECE):
+def pieces(path: Path, looks_ahead: bool = True) -> Iterator[bytes]:
+    size, compression = 0, _COMPRESSIONS.get(path.suffix.lower())
+    with path.open("rb") as stored, pa.input_stream(stored, compression) as file:
+        while piece := file.read(PIECE):
             check_expansion(path, size := size + len(piece), stored.tell())
+            if looks_ahead and compression and size == 2**22:  # more than a glance, so refuse it now if at all
+                deque(pieces(path, looks_ahead=False), maxlen=0)
             yield piece
 
 
-def open_text(path: Path, newline: str | None = "") -> TextIO:
-    stat = path.stat()
-    encoding = _encoding(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return io.TextIOWrapper(_expanded(path.open("rb"), path), encoding, newline=newline)
+def texts(path: Path, encoding: str | None) -> Iterator[str]:
+    """The file's text in pieces. A byte-order mark counts above `encoding`."""
+    marked = json.detect_encoding(first := next(content := pieces(path), b""))
+    name = marked if encoding is None or marked in ("utf-8-sig", "utf-16", "utf-32") else encoding
+    decoder, line, is_ascii = codecs.getincrementaldecoder(name)(), 1, True
+    for piece in chain([first], content, [b""]):
+        try:
+            text = decoder.decode(piece, final=not piece)
+        except UnicodeDecodeError as error:
+            place = f"{path}, line {line + error.object[: error.start].count(10)}"  # 10 is a line feed
+            if encoding or name != "utf-8" or not is_ascii or not _is_cp1252(error.object):
+                raise UserError(f"{place}: not valid {name.upper().removesuffix('-SIG')}. {_ADVICE}") from None
+            name, decoder = "cp1252", codecs.getincrementaldecoder("cp1252")()
+            text = decoder.decode(error.object)
+            _warn_once(f"{place}: not UTF-8; reading it as Windows-1252: {text[error.start :][:12]!r}. {_ADVICE}")
+        if name == "cp1252" and not encoding and not piece.decode(errors="ignore").isascii():
+            raise UserError(f"{place}: not valid UTF-8, unlike other lines of the file. {_ADVICE}")
+        line, is_ascii = line + text.count("\n"), is_ascii and text.isascii()
+        yield text
 
 
-def lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(limits.ROW_CHARACTERS + 1), ""), start=1):
-        if len(line) > limits.ROW_CHARACTERS:
-            raise UserError(f"{path}, line {number}: {TOO_LONG}")
-        yield line
+def _is_cp1252(sample: bytes) -> bool:
+    # Another script shows as whole words of accented letters. Without those, any oddness is the text's own.
+    threshold = 0.2 if re.search(rb"(?:([\x81-\xff])(?!\1)){4}", sample) else math.inf
+    return bool(charset_normalizer.from_bytes(sample, threshold=threshold, cp_isolation=["cp1252"]))
 
 
-@lru_cache(256)
-def _encoding(path: Path, version: Any) -> str:
-    """This reads it all, and so also finds a file that expands too far, before any row is looked at."""
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    start, line, first_bad, has_utf8 = b"", 1, None, False
-    for piece in pieces(path):
-        start, text = start or piece[:4], decoder.decode(piece)
-        if not text.isascii():
-            try:
-                text.encode()
-                has_utf8 = True
-            except UnicodeEncodeError as error:
-                first_bad = first_bad or line + text.count("\n", 0, error.start)
-                has_utf8 = has_utf8 or not text.encode(errors="ignore").isascii()
-        line += text.count("\n")
-    first_bad = first_bad or (line if decoder.decode(b"", final=True) else None)
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    if len(start) == 4 and b"\0\0" in (start[::2], start[1::2]):  # without its mark, but it begins with ASCII
-        return "utf-16-be" if start[1] else "utf-16-le"
-    if first_bad is None:
-        return "utf-8-sig"
-    if has_utf8:
-        raise UserError(f"{path}, line {first_bad}: not valid UTF-8, unlike the rest of the file")
-    log.warning(f"{path} is not UTF-8 (line {first_bad}); reading it as Windows-1252")
-    return "cp1252"
+def lines(path: Path, encoding: str | None) -> Iterator[str]:
+    rest, count = "", 0
+    for text in texts(path, encoding):
+        *whole, rest = io.StringIO(rest + text, newline="").readlines() or [""]
+        if len(whole[0] if whole else rest) > limits.ROW_CHARACTERS:
+            raise UserError(f"{path}, line {count + 1}: {TOO_LONG}")
+        count += len(whole)
+        yield from whole
+    yield from [rest] if rest else []

@@ -23,6 +23,7 @@ from isotrain.engine.compiling import Compiler
 from isotrain.engine.offload import Offload
 from isotrain.engine.patterns import matching
 from isotrain.engine.products import products_by_onednn, wants_onednn
+from isotrain.engine.rehearsal import Rehearsal
 from isotrain.kernels import trust
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.spill import MappedFiles, Spill, sweeping
@@ -59,6 +60,7 @@ class Engine:
         self.facts: dict[str, Any] = {}
         self._loader = Loader(self.device)
         self._compiler: Compiler | None = None
+        self._has_gradients = False
         self._products: Callable[[], AbstractContextManager[None]] = nullcontext
         if self.device.type == "cuda" and (cap := bytes_of(config.memory.cap)) is not None:
             limit_gpu(self.device, cap)
@@ -95,19 +97,44 @@ class Engine:
         terms = self.world.gather(checksums)[: self.mesh.shards]
         self.frozen_identity = content_key({name: sum(each[name] for each in terms) % 2**64 for name in checksums})
 
-    def prove(self) -> None:
+    def prove(self, will_train: bool = True) -> None:
         """Let the task choose its path, and split its samples if the layout asks for that."""
         held = {parameter.dtype for parameter in self.model.parameters()} | {self.sharding.gathers_in}
         precisions = list(dict.fromkeys([torch.float32, self.dtype])) if held == {torch.float32} else [self.dtype]
         if self.mesh.sequence is not None:
             self.task.split_sequences(self.model, self.mesh.sequence)
-        self.facts |= self.task.prove(self.model, self._rehearse, precisions)
+        self._settle_recomputation()
+        with explaining_memory(self.config):
+            self.facts |= self.task.prove(self.model, Rehearsal(self, will_train), precisions)
+
+    def _settle_recomputation(self) -> None:
+        asked = self.config.memory.recompute
+        self.config.memory.recompute = len(self._calls) if asked is True else 0 if asked == "auto" else int(asked)
+        for number, call in enumerate(self._calls):
+            call.recompute = number < self.config.memory.recompute
+
+    def allocate_gradients(self) -> None:
+        """Once: the peak is then reached in step 1, and they can be offloaded."""
+        if self._has_gradients:
+            return
+        self._has_gradients = True
+        for unit, trained in self.trained_by_unit().items():
+            parameters = list(trained.values())
+            for parameter, zeros in zip(
+                parameters, self.offload.zeros_like(unit, "gradients", parameters), strict=True
+            ):
+                parameter.grad = zeros
+
+    def trained_by_unit(self) -> dict[int, dict[str, nn.Parameter]]:
+        units: dict[int, dict[str, nn.Parameter]] = {}
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                units.setdefault(self.offload.unit_of(name), {})[name] = parameter
+        return dict(sorted(units.items()))
 
     def prepare_training(self, examples: Examples, typical: Sequence[Draw], steps: int) -> None:
         """Settle recomputation, products and compilation, for a run of `steps` batches like the `typical` one."""
-        asked, count = self.config.memory.recompute, len(self._calls)
-        recomputed = count if asked is True else 0 if asked == "auto" else int(asked)
-        self.config.memory.recompute = recomputed
+        self._settle_recomputation()
         work = self.plan(examples, typical)
         flops = self.task.flops(self.model, work.sizes, work.weight)
         if wants_onednn(self.device.type, self.config.train.precision, flops / max(1, sum(work.sizes))):
@@ -116,9 +143,7 @@ class Engine:
         self.config.runtime.compile = all(self.world.gather(compiles))
         if self.config.runtime.compile:
             self._compiler = Compiler(self.device, blocks_communicate=self.mesh.sequence is not None)
-        for number, call in enumerate(self._calls):
-            call.recompute = number < recomputed
-            if self._compiler is not None:
+            for call in self._calls:
                 call.compile(self._compiler, self.device)
 
     def report_fallbacks(self) -> None:
@@ -152,7 +177,7 @@ class Engine:
             for number, (micro, batch) in enumerate(self._loader.batches(work), start=1):
                 self.sharding.before_micro_batch(last=number == len(work.micro_batches))
                 with record_function("forward"):
-                    loss = self._forward(batch, micro.draws, self.dtype, work.key)["loss"]
+                    loss = self.forward(batch, micro.draws, self.dtype, work.key)["loss"]
                 with record_function("backward"), self.offload.collecting_gradients():
                     (loss * (0.0 if micro.filler else loss_scale / weight)).backward()
                 self.offload.after_pass()
@@ -170,7 +195,7 @@ class Engine:
                 work = self.plan(examples, validation_draws(stretch, self.config.seed))
                 weight += work.weight
                 for micro, batch in counted(self._loader.batches(work), "Evaluating, batch"):
-                    for name, value in self._forward(batch, micro.draws, self.dtype, work.key).items():
+                    for name, value in self.forward(batch, micro.draws, self.dtype, work.key).items():
                         sums[name] = sums.get(name, 0) + (torch.zeros_like(value) if micro.filler else value).double()
         totals = dict(zip(sums, self.world.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
         return {**self.task.metrics(totals, weight), "val_samples": len(examples)}
@@ -209,7 +234,7 @@ class Engine:
         with sweeping():
             self.task.export(self.model, whole_weights, folder)
 
-    def _forward(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype, step_key: int) -> Sums:
+    def forward(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype, step_key: int) -> Sums:
         keys, training = [draw.key for draw in draws], self.model.training
         batch, rows = tree_map_only(Tensor, self._to_device, (batch, sample_rows(keys)))
         dropout = KeyedDropout(rows, axis=0, one_sample=len(draws) == 1, step_key=step_key)
@@ -225,13 +250,6 @@ class Engine:
                     "This run draws the same ones again on the same layout, but another layout would draw differently."
                 )
         return sums
-
-    def _rehearse(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype) -> Sums:
-        with self.sharding.forward_only(), torch.no_grad():
-            sums = self._forward(batch, draws, dtype, step_key=0)
-        self.offload.after_pass()
-        # Rank 0's result for all, so that ranks that round differently still come to the same decision.
-        return self.world.on_main(lambda: {name: value.cpu() for name, value in sums.items()})
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda" and not tensor.is_cuda:

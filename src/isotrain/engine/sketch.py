@@ -23,7 +23,7 @@ from isotrain.engine.patterns import matching
 from isotrain.engine.weights import stored_type, unit_parameters, units
 from isotrain.errors import UserError, brief
 from isotrain.memory.forecast import Demand, Unit
-from isotrain.memory.remembered import library_versions, remembered
+from isotrain.memory.remembered import code_identity, remembered
 from isotrain.memory.trace import Footprint, Tracer, guess
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.randomness.dropout import KeyedDropout
@@ -75,7 +75,8 @@ class Sketch:
         architectures = {id(each.config): each.config for each in self.model.modules() if hasattr(each, "config")}
         described = [config.model, self.model, *architectures.values(), self.units, self._dtype, self._splits]
         device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        self._identity = content_key(library_versions(), device_name, list(map(repr, described)))
+        code = code_identity(map(type, self.model.modules()))
+        self._identity = content_key(code, device_name, list(map(repr, described)))
         if self._splits > 1:
             self.task.split_sequences(self.model, _ImaginedGroup(self._splits))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, groupby, pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +61,6 @@ class _Stretch(NamedTuple):
 
 
 class Updater:
-    """It allocates the gradients too, once: the peak is then reached in step 1, and they can be offloaded."""
-
     def __init__(self, engine: Engine, steps: int) -> None:
         config = engine.config
         self.settings, self.steps, self._mesh = config.optimizer, steps, engine.mesh
@@ -78,7 +76,8 @@ class Updater:
         self.exp_avg: dict[str, Tensor] = {}
         self.exp_avg_sq: dict[str, Tensor] = {}
         self.average: dict[str, Tensor] = {}
-        self._allocate()
+        engine.allocate_gradients()
+        self._allocate(engine.trained_by_unit())
         # By the unit, if its state is offloaded, and by rate and decay.
         self._groups: dict[int | None, dict[tuple[float, float], list[str]]] = {}
         for name, rates in _rates_and_decays(engine.model, self.settings).items():
@@ -87,18 +86,12 @@ class Updater:
             self._groups.setdefault(key, {}).setdefault(rates, []).append(name)
         self.reset_average()
 
-    def _allocate(self) -> None:
+    def _allocate(self, units: dict[int, dict[str, nn.Parameter]]) -> None:
         states = [self.exp_avg, self.exp_avg_sq] + [self.average] * (self._decay is not None)
-        for unit, members in groupby(sorted(self.trained, key=self._offload.unit_of), self._offload.unit_of):
-            names = list(members)
-            parameters = [self.trained[name] for name in names]
-            for parameter, zeros in zip(
-                parameters, self._offload.zeros_like(unit, "gradients", parameters), strict=True
-            ):
-                parameter.grad = zeros
-            made = iter(self._offload.zeros_like(unit, "optimizer", parameters * len(states)))
+        for unit, trained in units.items():
+            made = iter(self._offload.zeros_like(unit, "optimizer", list(trained.values()) * len(states)))
             for state in states:
-                state.update({name: next(made) for name in names})
+                state.update({name: next(made) for name in trained})
 
     def _stretches(self, *parts: Part) -> Iterator[_Stretch]:
         """All that is in its place comes at once. What is offloaded comes a little at a time, and then goes back, while

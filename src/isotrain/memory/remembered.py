@@ -1,14 +1,17 @@
 """Footprints that were traced before. Tracing takes seconds of each start."""
 
 import json
-import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib.metadata import version
+from functools import cache
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
+from isotrain.files import atomic_write, unique_partial
 from isotrain.memory.trace import Footprint
 
 
@@ -16,16 +19,35 @@ def library_versions() -> dict[str, str]:
     return {name: version(name) for name in ("isotrain", "torch", "transformers", "peft")}
 
 
+def code_identity(classes: Iterable[type]) -> str:
+    """A hash of isotrain's source, of the files that define these classes, and of every installed package."""
+    files = {getattr(sys.modules.get(each.__module__), "__file__", None) for each in classes}
+    sources = [*Path(__file__).parents[1].rglob("*.py"), *map(Path, filter(None, files))]
+    digest = xxhash.xxh3_128(json.dumps([library_versions(), _installed()]).encode())
+    for path in sorted(sources):
+        with suppress(OSError):  # a module may have no file of its own
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@cache
+def _installed() -> list[str]:
+    """Each package's list of files has their hashes, and is quicker to read than its version is to parse."""
+    records = (each.read_text("RECORD") or str(each.version) for each in distributions())
+    return sorted(xxhash.xxh3_64_hexdigest(record.encode()) for record in records)
+
+
 def remembered(path: Path, trace: Callable[[], Footprint]) -> Footprint:
-    """A file that can't be read or written only costs time."""
+    """A file that is damaged, or can't be written, only costs time."""
     with suppress(OSError, ValueError):
-        numbers, *by_block, top, inside, bottom = json.loads(path.read_text())
-        saved, outputs = ({name: np.array(load) for name, load in each.items()} for each in by_block)
-        return Footprint(numbers, saved, outputs, np.array(top), np.array(inside), np.array(bottom))
+        checksum, _, content = path.read_bytes().partition(b"\n")
+        if checksum == xxhash.xxh3_64_hexdigest(content).encode():
+            numbers, *by_block, top, inside, bottom = json.loads(content)
+            saved, outputs = ({name: np.array(load) for name, load in each.items()} for each in by_block)
+            return Footprint(numbers, saved, outputs, np.array(top), np.array(inside), np.array(bottom))
     found = trace()
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        parts = [found.numbers, found.saved, found.outputs, found.top, found.inside, found.bottom]
-        (partial := path.with_suffix(f".{os.getpid()}")).write_text(json.dumps(parts, default=np.ndarray.tolist))
-        partial.replace(path)
+    parts = [found.numbers, found.saved, found.outputs, found.top, found.inside, found.bottom]
+    text = json.dumps(parts, default=np.ndarray.tolist)
+    with suppress(OSError), atomic_write(path, unique_partial(path), synced=False) as partial:
+        partial.write_text(f"{xxhash.xxh3_64_hexdigest(text.encode())}\n{text}")
     return found

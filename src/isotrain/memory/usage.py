@@ -13,7 +13,7 @@ from isotrain.config import Config
 from isotrain.errors import TrainingError
 
 _GPU_CONTEXT_BYTES = 2**29
-_CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -36,12 +36,24 @@ def limit_gpu(device: torch.device, cap: int) -> None:
 
 
 def free_host_bytes(processes: int = 1) -> int:
-    """This process's share of the free memory, within a container's limit, if `processes` like it run on the host."""
+    """This process's share of the free memory, within the job's limit, if `processes` like it run on the host."""
     free = psutil.virtual_memory().available // processes
-    for path in _CONTAINER_LIMITS:
+    for path in _limit_files():
         with suppress(OSError, ValueError):  # no such file, or "max"
-            free = min(free, int(Path(path).read_text()) // processes - resident_bytes())
+            free = min(free, int(path.read_text()) // processes - resident_bytes())
     return free
+
+
+def _limit_files() -> Iterator[Path]:
+    """Of this process's cgroup and those above it: Slurm limits the job's, and a container the topmost."""
+    groups = {"": Path(), "memory": Path()}  # by controller: version 2 names none
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), Path(group.lstrip("/")))
+    for controller, name in [("", "memory.max"), ("memory", "memory.limit_in_bytes")]:
+        for folder in (groups[controller], *groups[controller].parents):
+            yield _CGROUP_ROOT / controller / folder / name
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The result of `verify`."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 _WORST_SHOWN = 8
@@ -11,13 +12,15 @@ class Difference:
     name: str
     error: float
     allowed: float
+    #: Where `allowed` comes from.
+    bound: str = "fixed"
 
     @property
     def passed(self) -> bool:
         return self.error <= self.allowed
 
     def __str__(self) -> str:
-        return f"  {'ok' if self.passed else 'WRONG':<6}{self.error:9.2e} (allowed {self.allowed:.1e})  {self.name}"
+        return f"  {'ok' if self.passed else 'WRONG':<6}{self.error:9.2e} (allowed {self.allowed:.1e}, {self.bound})  {self.name}"
 
 
 @dataclass(frozen=True)
@@ -41,4 +44,6 @@ class Verdict:
             else f"FAIL: {self.layout} differs from one plain process in {gradients} gradients and {losses} losses."
         )
         heading = f"The worst of {len(worst)} gradients, as relative L2 errors:"
-        return "\n".join(map(str, [heading, *worst[:_WORST_SHOWN], "The losses:", *self.losses, verdict]))
+        bounds = Counter(each.bound for each in self.gradients)
+        applied = "The gradients' bounds: " + "; ".join(f"{bound} for {count}" for bound, count in bounds.items())
+        return "\n".join(map(str, [heading, *worst[:_WORST_SHOWN], applied, "The losses:", *self.losses, verdict]))

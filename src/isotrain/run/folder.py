@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -87,6 +88,8 @@ class RunFolder:
         """Lock the folder, if a run has been here. Refuse it if we would overwrite what is somebody else's."""
         if self.path.is_file():
             raise UserError(f"output: {self.path} is a file, not a folder")
+        if "${" in str(self.path) and not self.path.exists():
+            raise UserError(f"output: {self.path} has a ${{...}}, and a config has no variables; write the value out")
         if self.own_summary() is not None or any(self.checkpoints.glob("step-*/manifest.json")):
             self._take_lock()
             with _explaining_failure(self.model):
@@ -203,6 +206,14 @@ class RunFolder:
             raise OSError("the room that is left is needed for the model and checkpoints")
         with atomic_write(self.report, synced=False) as partial, partial.open("wb") as file:
             file.writelines(page)
+
+    def first_day(self) -> str | None:
+        """Of a run that has recorded no `data.date`, by its log."""
+        if self.own_summary() is None or not self.log.is_file():
+            return None
+        with suppress(OSError, ValueError), self.log.open() as file:
+            return date.fromisoformat(file.read(10)).isoformat()
+        return None
 
     def has_model(self) -> bool:
         return model_folder.holds_whole_model(self.model)

@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import isotrain
+from isotrain.engine.rehearsal import Rehearsal
 from isotrain.tasks.text import attention, attention_kernels, causal, head, module
 from tests import reference
 from tests.running import configure, first_step, losses, start
@@ -131,7 +132,7 @@ def test_editing_one_sample_leaves_the_others_alone(family, tiny, tmp_path):
     edited = batch.ids.clone()
     edited[: batch.lengths[0]] = 5
     before, after = (
-        engine._rehearse(batch._replace(ids=ids, itemised=True), draws, torch.float32)["losses"].cpu()
+        Rehearsal(engine, False)(batch._replace(ids=ids, itemised=True), draws, torch.float32)["losses"].cpu()
         for ids in (batch.ids, edited)
     )
     others = batch.predictors >= batch.lengths[0]

@@ -12,6 +12,7 @@ import isotrain
 from isotrain import Draw
 from isotrain.data.order import Order
 from isotrain.engine.engine import Engine
+from isotrain.engine.rehearsal import Rehearsal
 from isotrain.models import STDiT3
 from isotrain.parallel.world import join_world
 from isotrain.tasks import builtin_task
@@ -124,7 +125,9 @@ def embeddings_of_late_timesteps(config):
     engine = Engine(task, config, join_world(config))
     engine.model.network.t_embedder.register_forward_hook(lambda *arguments: seen.append(arguments[2].detach()))
     [clip] = examples.batch([Draw(1, 0)])
-    engine._rehearse([clip._replace(query=clip.query._replace(timestep=t)) for t in (998, 999)], [], torch.bfloat16)
+    Rehearsal(engine, False)(
+        [clip._replace(query=clip.query._replace(timestep=t)) for t in (998, 999)], [], torch.bfloat16
+    )
     return seen[0]
 
 

@@ -50,9 +50,11 @@ class Listener:
     def audio(self, wave: NDArray[np.float32]) -> list[Tensor]:
         return self.hearing.inputs(wave) if self.frozen is None else [self.frozen.encode(wave)]
 
-    def utterance(self, key: int, audio: list[Tensor], samples: int, prompt: list[int]) -> Utterance:
+    def utterance(
+        self, key: int, audio: list[Tensor], samples: int, prompt: list[int], max_new_tokens: int | None = None
+    ) -> Utterance:
         positions, seconds = self.positions(samples), samples / self.hearing.rate
-        budget = self.config.eval.max_new_tokens or token_budget(self.tokens_per_second, seconds)
+        budget = max_new_tokens or self.config.eval.max_new_tokens or token_budget(self.tokens_per_second, seconds)
         room = budget if self.limit is None else self.limit - positions - len(prompt)
         return Utterance(key, audio, self.hearing.frames(samples), positions, torch.tensor(prompt), min(budget, room))
 

@@ -33,7 +33,7 @@ class FrozenEncoder:
     def feature_cache(self, recordings: Sequence[Recording], key: str) -> FeatureCache:
         hearing = self._hearing
         encoding = Encoding(
-            Features([_ENCODING, hearing.identity()], [recording.digest for recording in recordings]),
+            Features(_ENCODING, hearing.identity, [recording.digest for recording in recordings]),
             item_bytes=lambda item: 4 * hearing.width * hearing.frames(recordings[item].samples),
             encode=lambda items: self.encode_all([recordings[item] for item in items]),
             free=self._free,

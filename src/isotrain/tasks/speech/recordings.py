@@ -81,10 +81,8 @@ def list_recordings(config: Config, split: Split, rate: int, options: Sequence[s
     names = {option: _OPTIONS[option] for option in options}
     if (settings := config.data).source(split) is None:
         return None
-    reading, counts = (
-        Reading(config, split, _FILES + _TRANSCRIPTS + _KEYS + _TIMES + sum(names.values(), ()), speech_folder),
-        RowCounts(),
-    )
+    fields = _FILES + _TRANSCRIPTS + _KEYS + _TIMES + sum(names.values(), ())
+    reading, counts = Reading(config, split, fields, [[_FILES, _TRANSCRIPTS]], speech_folder), RowCounts()
     for part in reading.parts:
         first = reading.recognised(part, partial(require, {"audio": _FILES, "text": _TRANSCRIPTS}))
         log.info(f"data.{split}: {part.name} is {part.layout or _layout_of(first)}")
@@ -99,7 +97,7 @@ def list_recordings(config: Config, split: Split, rate: int, options: Sequence[s
 
     listed, recordings = list(reading.parsed(reading.parts, parse, counts)), []
     usable = survey([each.media for each in listed], measure_audio, _SURVEY, settings.max_broken or 0, counts)
-    for number, digest, facts in usable:
+    for number, media, digest, facts in usable:
         try:
             span = _span(listed[number], facts["samples"], facts["rate"])
         except BadRow as error:
@@ -107,7 +105,7 @@ def list_recordings(config: Config, split: Split, rate: int, options: Sequence[s
             continue
         samples = resampled_length(len(span) if span else facts["samples"], facts["rate"], rate)
         digest = content_key(digest, span.start, span.stop) if span else digest
-        recordings.append(Recording(*listed[number][:5], span, digest, samples, rate))
+        recordings.append(Recording(*listed[number]._replace(media=media)[:5], span, digest, samples, rate))
     return Listing(recordings, counts, reading.weights)
 
 

@@ -118,7 +118,7 @@ class SpeechTask(Transcriber):
 
     def prove(self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
         assert isinstance(model, SpeechModel)
-        facts = self.text.prove(model.language, lambda batch, *rest: rehearse(SpeechBatch(batch), *rest), precisions)
+        facts = self.text.prove(model.language, rehearse, precisions, wrap=SpeechBatch)
         self.max_samples = self.text.max_samples
         return facts
 
@@ -137,9 +137,8 @@ class SpeechTask(Transcriber):
         ids = listener.words.prompt_ids("completion", listener.prompt(decoding.instruction))
         if listener.limit is not None and (length := listener.positions(len(wave)) + len(ids)) >= listener.limit:
             raise UserError(f"{prompt}: it needs {length} of the model's {listener.limit} positions; cut it up")
-        self.config.eval.max_new_tokens = decoding.max_new_tokens or self.config.eval.max_new_tokens
         model.beams = decoding.beams or self.config.eval.beams
-        return _transcribe(model, listener.utterance(0, listener.audio(wave), len(wave), ids))
+        return _transcribe(model, listener.utterance(0, listener.audio(wave), len(wave), ids, decoding.max_new_tokens))
 
     def preview(self, examples: Examples, split: Split, count: int) -> Iterator[RenderableType]:
         assert isinstance(examples, SpeechExamples)

@@ -12,10 +12,12 @@ from isotrain.engine.products import onednn_is_faster
 # Lengths are padded to a multiple of the second, so that few shapes occur.
 _QUERIES_AT_ONCE, _PADDED_TO = 128, 32
 _WIDE = onednn_is_faster()
+#: A shorter sample is quicker through PyTorch's own kernel.
+SHORTEST = 192 if _WIDE else 384
 
 
 def pays_for(query: Tensor) -> bool:
-    return query.is_cpu and query.dtype == torch.float32 and (192 if _WIDE else 384) <= len(query) <= 2048
+    return query.is_cpu and query.dtype == torch.float32 and SHORTEST <= len(query) <= 2048
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

@@ -7,6 +7,7 @@ what differs is that reply, as the template wrote it.
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
@@ -15,9 +16,15 @@ Message = dict[str, Any]
 _MARK = "\U000f0001\U000f0002"  # private-use characters
 
 
+def prints_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
 class Chat:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, date: str | None = None) -> None:
+        """A template that prints today's date gets `date` in its place."""
         self._tokenizer = tokenizer
+        self._variables = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}
         added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
         names = sorted((name for name in added if name.strip()), key=len, reverse=True)
         self._closing_token = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
@@ -33,7 +40,9 @@ class Chat:
         self.end_of_turn: int | None = added[closing[1]] if closing else None
 
     def render(self, messages: Sequence[Message], prompt: bool = False, tools: Any = None) -> str:
-        return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=prompt)
+        return self._tokenizer.apply_chat_template(
+            messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **self._variables
+        )
 
     def replies(self, messages: Sequence[Message], tools: Any = None) -> tuple[str, list[tuple[int, int]]]:
         """The rendered text, and the character span of each reply with the token that ends it."""

@@ -1,12 +1,13 @@
 """From rows to token sequences with their targets marked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
+from numpy.typing import NDArray
 
 from isotrain.config import Data
 from isotrain.data.examples import RowCounts
@@ -14,8 +15,9 @@ from isotrain.data.rows import Row
 from isotrain.errors import UserError, brief
 from isotrain.tasks.text.batch import Tokens
 from isotrain.tasks.text.chat import Chat
+from isotrain.tasks.text.windows import tokenise
 
-_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**19
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**17
 
 
 class _Marked(NamedTuple):
@@ -37,7 +39,7 @@ class Encoder:
     @cached_property
     def chat(self) -> Chat:
         try:
-            return Chat(self.tokenizer)
+            return Chat(self.tokenizer, self.settings.date)
         except (TemplateError, ValueError) as error:
             raise UserError(f"data.chat_template: the template fails on a question and a reply: {error}") from None
 
@@ -80,30 +82,23 @@ class Encoder:
 
     def _tokenise(self, texts: Iterable[_Marked], finish: bool) -> Iterator[tuple[_Marked, Tokens]]:
         """With `finish`, the tokenizer adds its special tokens and one EOS follows; a chat template has its own."""
-        eos, offsets = self.tokenizer.eos_token_id, self.tokenizer.is_fast
+        eos, bos = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
         for group in _groups(texts):
-            encoded = self.tokenizer(
-                [marked.text for marked in group],
-                add_special_tokens=finish,
-                return_offsets_mapping=offsets,
-                return_attention_mask=False,
-                verbose=False,
-            )
-            for number, marked in enumerate(group):
-                ids = encoded["input_ids"][number]
-                if offsets:
-                    bounds = _bounds_by_offsets(encoded["offset_mapping"][number], marked.spans)
+            encoded = tokenise(self.tokenizer, [marked.text for marked in group], special_tokens=finish)
+            for marked, (ids, ends) in zip(group, encoded, strict=True):
+                if ends is None:
+                    bounds = self._bounds_by_prefixes(ids.tolist(), marked, finish)
                 else:
-                    bounds = self._bounds_by_prefixes(ids, marked, finish)
-                if finish and ids[-1:] != [eos]:
-                    ids = [*ids, eos]
-                if not marked.row.opens and ids[0] == self.tokenizer.bos_token_id:
+                    bounds = _bounds_by_offsets(ends, marked.spans)
+                if finish and ids[-1:].tolist() != [eos]:
+                    ids = np.append(ids, np.int32(eos))
+                if not marked.row.opens and ids[0] == bos:
                     ids = ids[1:]
                 if not marked.row.closes:
                     ids = ids[:-1]
-                if max(ids, default=0) >= self.vocabulary:
+                if (highest := ids.max(initial=0)) >= self.vocabulary:
                     raise UserError(
-                        f"{marked.row.place}: token {max(ids)} is outside the model's vocabulary of {self.vocabulary}; "
+                        f"{marked.row.place}: token {highest} is outside the model's vocabulary of {self.vocabulary}; "
                         "model.tokenizer must fit the model"
                     )
                 targets = np.zeros(len(ids), dtype=bool)
@@ -113,7 +108,7 @@ class Encoder:
                 targets |= self.settings.train_on_prompt and bool(bounds)
                 targets[:1] = False
                 answer = min(bounds[-1][0], len(ids) - 1) if bounds else 0
-                yield marked, Tokens(np.array(ids, dtype=np.int32), targets, answer)
+                yield marked, Tokens(ids, targets, answer)
 
     def _bounds_by_prefixes(self, ids: list[int], marked: _Marked, finish: bool) -> list[tuple[int, int]]:
         """For tokenizers without offsets: a token is before a boundary if the text up to there has it too."""
@@ -145,7 +140,9 @@ class Encoder:
                 counts.dropped["no target within data.max_length"] += 1
             else:
                 counts.shortened += 1
-                yield Tokens(ids[:limit], targets[:limit], answer if answer < limit else int(targets.argmax()))
+                yield Tokens(
+                    ids[:limit].copy(), targets[:limit].copy(), answer if answer < limit else int(targets.argmax())
+                )
 
     def _blocks(self, documents: Iterable[tuple[_Marked, Tokens]], counts: RowCounts) -> Iterator[Tokens]:
         def block(ids: Any) -> Tokens:
@@ -164,12 +161,8 @@ class Encoder:
             yield block(rest if len(rest) > 1 else ending)
 
 
-def _bounds_by_offsets(offsets: Sequence[tuple[int, int]], spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _bounds_by_offsets(ends: NDArray[np.int32], spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """The range of tokens that reach into each span. One that straddles its start is a target."""
-    if not spans:
-        return []
-    # Tokens that the tokenizer adds have the offsets (0, 0), also at the end.
-    ends = np.maximum.accumulate(np.array([end for _, end in offsets], dtype=np.int64))
     return [(int(ends.searchsorted(start, "right")), _past(ends, end) if end > start else 0) for start, end in spans]
 
 

@@ -14,10 +14,11 @@ from isotrain.config import RandomTokens
 from isotrain.data.cache import cached, content_key
 from isotrain.data.examples import Draw, Examples, Needs, RowCounts
 from isotrain.data.reading import Reading
-from isotrain.data.sources import Part
+from isotrain.data.sources import Part, with_names, without_names
 from isotrain.errors import UserError
 from isotrain.randomness.keys import derive, random_words
 from isotrain.tasks.text.batch import TokenBatch, Tokens, pack
+from isotrain.tasks.text.chat import prints_date
 from isotrain.tasks.text.encode import Encoder
 from isotrain.tasks.text.schemas import Schema, detect
 from isotrain.tasks.text.tokenizer import fingerprint
@@ -76,6 +77,7 @@ class CachedExamples(TextExamples):
     def __init__(self, reading: Reading, schemas: Mapping[Part, Schema], encoder: Encoder) -> None:
         settings, parts, split = encoder.settings, list(schemas), reading.split
         recipe = [_ENCODING_VERSION, settings.max_length, settings.overlong, settings.train_on_prompt, reading.recipe]
+        recipe.append(settings.date if prints_date(encoder.tokenizer) else None)
         key = content_key(recipe, encoder.vocabulary, fingerprint(encoder.tokenizer), [part.digest for part in parts])
         kind = schemas[parts[0]].kind
 
@@ -88,9 +90,11 @@ class CachedExamples(TextExamples):
             samples = reading.own_share(samples) if kind == "text" else samples
             while group := list(islice(samples, 1024)):
                 yield _record_batch(group)
+            counts.skipped = without_names(counts.skipped, parts)
 
         self._entry = cached(key, _SCHEMA, prepare)
         self._table, self._rows, self._digest, _ = self._entry
+        self._rows.skipped = with_names(self._rows.skipped, parts)
         self.lengths, self.target_counts = map(self._entry.column, ("length", "target_count"))
         if not len(self):
             limited = any("max_length" in reason for reason in self._rows.dropped)

@@ -101,6 +101,16 @@ def add_adapter(
     return adapted
 
 
+def start_trained_tokens_at_mean(network: Any, new_tokens: range) -> None:
+    """For a padded vocabulary. The adapter's rows take the place of the base's, which stay as they are."""
+    for layer in network.modules():
+        if isinstance(layer, TrainableTokensLayer) and "default" in layer.trainable_tokens_delta:
+            rows = [row for row, token in enumerate(layer.token_indices["default"]) if token in new_tokens]
+            layer.trainable_tokens_delta["default"].data[rows] = layer.base_layer.weight.data[: new_tokens.start].mean(
+                0
+            )
+
+
 def _is_matrix(module: torch.nn.Module) -> bool:
     return any(parameter.ndim == 2 for parameter in module.parameters(recurse=False))
 

@@ -96,6 +96,14 @@ def grow_vocabulary(network: Any, size: int) -> None:
                 parameter[known:] = parameter[:known].mean(0)
 
 
+def start_at_mean(network: Any, new_tokens: range, frozen: Collection[nn.Parameter]) -> None:
+    """For a padded vocabulary, in which new tokens take rows that were there already."""
+    layers = [layer for layer in (network.get_input_embeddings(), network.get_output_embeddings()) if layer is not None]
+    for parameter in {parameter for layer in layers for parameter in layer.parameters()}.difference(frozen):
+        parameter.data = parameter.data.to(torch.float32, copy=True)  # it may be a view of the model's file
+        parameter.data[new_tokens.start : new_tokens.stop] = parameter.data[: new_tokens.start].mean(0)
+
+
 def stop_tokens(network: Any) -> list[int]:
     listed = network.generation_config.eos_token_id
     return [] if listed is None else [listed] if isinstance(listed, int) else list(listed)

@@ -1,6 +1,8 @@
 """Decides whether a model may take the fast path, by comparing it with the model's stock forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.data.examples import Draw
-from isotrain.errors import brief
+from isotrain.errors import TrainingError, UserError, brief
 from isotrain.randomness.keys import derive, random_words
-from isotrain.task import Rehearse
+from isotrain.task import Rehearse, Sums
+from isotrain.tasks.probing import training_fault
+from isotrain.tasks.text import causal
 from isotrain.tasks.text.attention import PACKED, Unsupported
-from isotrain.tasks.text.batch import Tokens, pack
+from isotrain.tasks.text.batch import TokenBatch, Tokens, pack
 from isotrain.tasks.text.head import LogitMap
 from isotrain.tasks.text.module import LanguageModel
+
+#: Makes a batch of the module that is trained, of which the language model may be a part.
+Wrap = Callable[[TokenBatch], Any]
 
 _LENGTHS = [13, 6, 19]
 # The error allowed in the targets' losses, as a share of their spread. Rounding stays several times below it.
@@ -22,15 +29,17 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 def choose_path(
-    model: LanguageModel, rehearse: Rehearse, precisions: Sequence[torch.dtype], longest: int
+    model: LanguageModel, rehearse: Rehearse, precisions: Sequence[torch.dtype], longest: int, wrap: Wrap
 ) -> str | None:
     """Put the model on the fast path, or return why it stays on the plain one."""
     try:
         _enter(model, longest)
-        probe = _Probe(model, rehearse, longest)
+        probe = _Probe(model, rehearse, longest, wrap)
         model.logit_map = probe.measure_logit_map(precisions[0])
         for dtype in precisions:
             probe.compare(dtype)
+            if rehearse.will_train and (fault := training_fault(partial(probe.gradients, dtype), dtype)):
+                raise Unsupported(fault)
     except Unsupported as reason:
         model.use_fast_path(False)
         return str(reason)
@@ -73,26 +82,56 @@ def _check_what_a_probe_cannot_see(network: Any, longest: int) -> None:
 class _Probe:
     """A few short samples of random tokens, with dropout on, so that its masks are compared too."""
 
-    def __init__(self, model: LanguageModel, rehearse: Rehearse, longest: int) -> None:
-        self.model, self.rehearse = model, rehearse
+    def __init__(self, model: LanguageModel, rehearse: Rehearse, longest: int, wrap: Wrap) -> None:
+        self.model, self.rehearse, self.longest, self.wrap = model, rehearse, longest, wrap
         self.draws = [Draw(index, derive("probe", index)) for index in range(len(_LENGTHS))]
         self.samples = [self._sample(index, min(length, longest)) for index, length in enumerate(_LENGTHS)]
 
-    def _sample(self, name: int | str, length: int) -> Tokens:
+    def _sample(self, name: int | str, length: int, prompt: int = 1) -> Tokens:
         ids = random_words(derive("probe tokens", name), length) % self.model.vocabulary
-        return Tokens(ids.astype(np.int32), np.arange(length) > 0, 0)
+        return Tokens(ids.astype(np.int32), np.arange(length) >= prompt, 0)
 
     def _losses(self, samples: Sequence[Tokens], draws: Sequence[Draw], dtype: torch.dtype, fast: bool) -> Tensor:
-        self.model.use_fast_path(fast)
         batch = pack(samples, [draw.key for draw in draws])._replace(itemised=True)
+        with self._on_path(fast):
+            return self.rehearse(self.wrap(batch), draws, dtype)["losses"].double()
+
+    @contextmanager
+    def _on_path(self, fast: bool) -> Iterator[None]:
+        self.model.use_fast_path(fast)
         try:
-            return self.rehearse(batch, draws, dtype)["losses"].double()
-        except (Unsupported, torch.OutOfMemoryError):
+            yield
+        except (Unsupported, UserError, TrainingError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             if not fast:
                 raise
             raise Unsupported(f"it fails on packed samples ({type(error).__name__}: {brief(error)})") from error
+
+    def gradients(self, dtype: torch.dtype, attempt: int, fast: bool) -> Sums:
+        """Through the code that trains: with a prompt, and with a sample that is long enough for any kernel."""
+        model, draws = self.model, self.draws[:2]
+        lengths = [causal.SHORTEST if self.longest >= causal.SHORTEST else min(self.longest, 19), min(self.longest, 6)]
+        samples = [self._sample(f"{attempt} {n}", n, prompt=max(1, n // 2, n - 16)) for n in lengths]
+        batches = [slice(0, 2)] if fast else [slice(0, 1), slice(1, 2)]
+        passes = [(self.wrap(pack(samples[some], [draw.key for draw in draws[some]])), draws[some]) for some in batches]
+        # The gradient that reaches the embeddings counts even where they are frozen: a projector learns from it.
+        leaves: dict[str, Tensor] = {}
+
+        def tap(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+            zeros = torch.zeros(embedded.shape[-1], device=embedded.device, requires_grad=True)
+            return embedded + leaves.setdefault("the embedded tokens", zeros).to(embedded.dtype)
+
+        # The router's balancing loss depends on batch-mates, so the two paths would differ in it.
+        router_loss, model.router_loss = model.router_loss, None
+        try:
+            with self._on_path(fast), model.network.get_input_embeddings().register_forward_hook(tap):
+                results = self.rehearse.gradients(passes, dtype, leaves)
+        finally:
+            model.router_loss = router_loss
+        # On the stock path, each rank of a sequence group computes all of it.
+        copies = 1 if fast or model.sequence_group is None else model.sequence_group.size
+        return {name: value / copies for name, value in results.items()}
 
     def measure_logit_map(self, dtype: torch.dtype) -> LogitMap:
         """Feeds known values to whatever follows the output layer. A cap far above a probe's logits shows too."""

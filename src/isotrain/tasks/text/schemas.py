@@ -71,6 +71,7 @@ _SCHEMAS = [
     Schema("question and answer", "chat", [["question"], ["answer"]], _exchange("question", ["context"], ["answer"])),
     Schema("plain text", "text", [["text"]], lambda row: {"text": row.text("text")}),
 ]
+SCHEMA_NEEDS = [schema.needs for schema in _SCHEMAS]
 FIELDS = [*dict.fromkeys(name for schema in _SCHEMAS for names in schema.needs for name in names)]
 FIELDS += [*_DETAILS, "system", "tools", "history", "chosen", "rejected"]
 

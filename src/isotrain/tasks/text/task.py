@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from isotrain.config import Config, RandomTokens, Split
 from isotrain.data.examples import Examples
 from isotrain.data.reading import Reading
+from isotrain.engine.patterns import matching
 from isotrain.engine.weights import make_fresh, units
 from isotrain.errors import UserError
 from isotrain.parallel.sequence import SequenceGroup
@@ -22,14 +24,15 @@ from isotrain.tasks.builtin import BuiltinTask, Decoding, on_device
 from isotrain.tasks.notes import write_notes
 from isotrain.tasks.text import exporting
 from isotrain.tasks.text.architecture import fit_to_tokenizer, load_architecture, position_limit
+from isotrain.tasks.text.chat import prints_date
 from isotrain.tasks.text.encode import Encoder
 from isotrain.tasks.text.examples import CachedExamples, MixedExamples, RandomExamples, TextExamples, detect_schemas
 from isotrain.tasks.text.flops import FlopCount
 from isotrain.tasks.text.module import LanguageModel
-from isotrain.tasks.text.network import build_network, grow_vocabulary, set_stop_tokens, stop_tokens
+from isotrain.tasks.text.network import build_network, grow_vocabulary, set_stop_tokens, start_at_mean, stop_tokens
 from isotrain.tasks.text.preview import preview
-from isotrain.tasks.text.probe import choose_path, expect_path
-from isotrain.tasks.text.schemas import FIELDS
+from isotrain.tasks.text.probe import Wrap, choose_path, expect_path
+from isotrain.tasks.text.schemas import FIELDS, SCHEMA_NEEDS
 from isotrain.tasks.text.tokenizer import DEFAULT_CHAT_TEMPLATE, load_tokenizer
 from isotrain.terminal import log
 
@@ -55,6 +58,11 @@ class TextTask(BuiltinTask):
             settings.lora = resolve_lora(settings.lora, settings.commits)
         self.architecture = load_architecture(settings)
         self.tokenizer = load_tokenizer(config)
+        self._old_tokens = len(self.tokenizer)
+        if settings.new_tokens:
+            self.tokenizer.add_tokens(settings.new_tokens, special_tokens=True)
+        if prints_date(self.tokenizer) and config.task == "text":
+            config.data.date = config.data.date or date.today().isoformat()
         if settings.type is not None:
             fit_to_tokenizer(self.architecture, self.tokenizer, settings)
         text = self.architecture.get_text_config()
@@ -94,7 +102,7 @@ class TextTask(BuiltinTask):
             self._check_length(f"data.{split}.random_tokens", source.random_tokens)
             examples = RandomExamples(source, self.vocabulary, derive(self.config.seed, "random tokens", split))
         else:
-            sources = detect_schemas(reading := Reading(self.config, split, FIELDS))
+            sources = detect_schemas(reading := Reading(self.config, split, FIELDS, SCHEMA_NEEDS))
             schema = min(each.kind for schemas in sources for each in schemas.values())  # chat, if any is
             if split == "train":
                 self.schema = schema
@@ -123,7 +131,16 @@ class TextTask(BuiltinTask):
             log.warning("The chat template ends replies with no special token, so generation won't stop there.")
 
     def build(self) -> LanguageModel:
-        return self._around(self._base())
+        model = self._around(self._base())
+        settings, new = self.config.model, range(self._old_tokens, len(self.tokenizer))
+        has_spare_rows = new and new.start < self.architecture.get_text_config().vocab_size
+        if has_spare_rows and settings.pretrained and settings.lora is None:
+            start_at_mean(model.network, new, frozen=set(matching(model, settings.freeze, "model.freeze")))
+        elif has_spare_rows and settings.pretrained and settings.lora and not settings.lora.adapter:
+            from isotrain.tasks.text.lora import start_trained_tokens_at_mean
+
+            start_trained_tokens_at_mean(model.network, new)
+        return model
 
     def skeleton(self) -> LanguageModel:
         settings, architecture = self.config.model, copy.deepcopy(self.architecture)
@@ -132,7 +149,7 @@ class TextTask(BuiltinTask):
         network = build_network(architecture, settings, empty=True)
         if not settings.pretrained and settings.lora is not None:
             self.built_bytes = 4 * network.num_parameters()
-        elif grows or settings.lora is not None:  # the old and the new table; or PEFT's, in fp32
+        elif grows or settings.new_tokens or settings.lora is not None:  # the old and the new table; or PEFT's, in fp32
             self.built_bytes = 4 * network.get_input_embeddings().weight.numel() * (3 if grows else 1)
         model = self._around(network)
         if self.config.runtime.fast_path:
@@ -182,11 +199,13 @@ class TextTask(BuiltinTask):
         assert isinstance(model, LanguageModel)
         model.sequence_group = group
 
-    def prove(self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
+    def prove(
+        self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype], wrap: Wrap = lambda batch: batch
+    ) -> dict[str, Any]:
         assert isinstance(model, LanguageModel)
         reason: str | None = "runtime.fast_path is false"
         if self.config.runtime.fast_path:
-            reason = choose_path(model, rehearse, precisions, self._longest or self.encoder.max_length)
+            reason = choose_path(model, rehearse, precisions, self._longest or self.encoder.max_length, wrap)
         if reason is not None and model.sequence_group is not None:
             raise UserError(f"parallel.sequence: {self.architecture.model_type} can't be split, because {reason}")
         self.max_samples = None if reason is None else 1

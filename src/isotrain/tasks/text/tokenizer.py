@@ -1,4 +1,4 @@
-"""The tokenizer of a run, with its new tokens and its chat template."""
+"""The tokenizer of a run, with its chat template."""
 
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,6 @@ def load_tokenizer(config: Config) -> Any:
     tokenizer = _load(config)
     if tokenizer.eos_token_id is None:
         raise UserError("model.tokenizer: the tokenizer has no EOS token, so nothing could end a sample")
-    if config.model.new_tokens:
-        tokenizer.add_tokens(config.model.new_tokens, special_tokens=True)
     if config.data.chat_template is not None:
         # The run records the template itself, so it doesn't depend on the file.
         tokenizer.chat_template = config.data.chat_template = _read_template(config.data.chat_template)

@@ -67,7 +67,7 @@ class VideoExamples(Examples):
         self.captions: list[str] = []
         self._footage_of: list[int] = []
         self._row_of: list[int] = []
-        for row, digest, facts in survey(listing.files, measure_video, _SURVEY, setup.max_broken, self._rows):
+        for row, media, digest, facts in survey(listing.files, measure_video, _SURVEY, setup.max_broken, self._rows):
             retimed, source_frames = retime(facts["times"], setup.fps), len(facts["times"]) - 1
             own = Shape(1 if source_frames == 1 else len(retimed), facts["height"], facts["width"])
             shape = setup.buckets.choose(own, source_frames == 1, derive(config.seed, "bucket", digest))
@@ -79,7 +79,7 @@ class VideoExamples(Examples):
             self.captions += listing.captions[row]
             self._footage_of += [len(self.footage)] * len(listing.captions[row])
             self._row_of += [row] * len(listing.captions[row])
-            self.footage.append(Footage(listing.files[row], digest, shape, source_frames, kept, starts))
+            self.footage.append(Footage(media, digest, shape, source_frames, kept, starts))
         if not self.footage:
             raise UserError(f"data.{split}: no clip is left: {self._rows}; see data.buckets and data.fps")
         sizes = Counter(listing.sources[row] for row in self._row_of)
@@ -101,7 +101,7 @@ class VideoExamples(Examples):
         """The captions, unless the data brought them encoded, and then the latents."""
         setup, compressor = self._setup, self._setup.compressor
         latents = Encoding(
-            Features([_ENCODING, "latents", compressor.identity()], self._footage_keys),
+            Features([_ENCODING, "latents"], compressor.identity, self._footage_keys),
             item_bytes=lambda item: compressor.bytes_per_element * self._stored_elements(self.footage[item]),
             encode=lambda items: self._encode_footage([self.footage[item] for item in items]),
             free=setup.free_encoders,
@@ -110,7 +110,7 @@ class VideoExamples(Examples):
         if self._states is not None:
             return FeatureCache(self._config, f"data.{self._split}", [latents])
         captions = Encoding(
-            Features([_ENCODING, "caption", setup.captions.identity()], list(map(content_key, self._ids))),
+            Features([_ENCODING, "caption"], setup.captions.identity, list(map(content_key, self._ids))),
             item_bytes=lambda item: 4 * setup.captions.width * len(self._ids[item]),
             encode=lambda items: setup.captions.encode_all([self._ids[n] for n in items], batch_bytes(self._config)),
             free=setup.free_encoders,

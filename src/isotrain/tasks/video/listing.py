@@ -80,7 +80,8 @@ def list_clips(config: Config, split: Split) -> Listing | None:
     if isinstance(source, Shapes):
         made = config.data.model_copy(update={split: str(shapes_table(source.shapes, split, config.seed))})
         config = config.model_copy(update={"data": made})
-    reading, counts = Reading(config, split, _FILES + _CAPTIONS, partial(beside_texts, suffixes=_SUFFIXES)), RowCounts()
+    fields, schemas = _FILES + _CAPTIONS, [[_FILES, _CAPTIONS]]
+    reading, counts = Reading(config, split, fields, schemas, partial(beside_texts, suffixes=_SUFFIXES)), RowCounts()
     encoded = reading.recognised(reading.parts[0], lambda row: _STATES in row.columns)
     for part in reading.parts:
         reading.recognised(part, partial(require, {"video": _FILES} | ({} if encoded else {"text": _CAPTIONS})))

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from isotrain.config import Split
 from isotrain.data.cache import cache_folder, content_key
+from isotrain.data.hashing import file_digest
 from isotrain.data.video import write_video
 from isotrain.errors import UserError
-from isotrain.files import atomic_write
+from isotrain.files import atomic_write, remove
 from isotrain.randomness.keys import derive, random_words
 from isotrain.terminal import counted
 
@@ -20,6 +21,7 @@ _COLOURS = {"red": (235, 45, 45), "green": (45, 220, 45), "blue": (55, 80, 245),
 _DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 _FORMS = ("square", "circle")
 _SIDE, _FRAMES, _FPS, _RADIUS, _SPEED, _GROUND = 48, 4, 8, 9, 7, 16
+_CHECKSUM = ".checksum"
 _VERSION = 1  # raise it when the same settings should give other clips
 
 
@@ -29,13 +31,23 @@ def shapes_table(count: int, split: Split, seed: int) -> Path:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
+            if not _is_whole(folder):
+                remove(folder)
                 with atomic_write(folder) as partial:
                     partial.mkdir()
                     _write(partial, count, derive(seed, "shapes", split))
+                    (partial / _CHECKSUM).write_text(_checksum(partial))
     except OSError as error:
         raise UserError(f"can't write the clips in {folder.parent} ({error}); ISOTRAIN_CACHE moves them") from None
     return folder / "metadata.jsonl"
+
+
+def _checksum(folder: Path) -> str:
+    return content_key([file_digest(path) for path in sorted(folder.iterdir()) if path.name != _CHECKSUM])
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / _CHECKSUM).is_file() and (folder / _CHECKSUM).read_bytes() == _checksum(folder).encode()
 
 
 def _write(folder: Path, count: int, key: int) -> None:

@@ -60,7 +60,13 @@ class Scribe:
         chosen = [ids.lang_to_id[f"<|{language}|>"], ids.task_to_id[task]] if self.is_multilingual else []
         return [ids.decoder_start_token_id, *chosen, ids.no_timestamps_token_id]
 
-    def batch(self, audio: Sequence[Tensor], texts: Sequence[list[int]], seconds: Sequence[float]) -> WhisperBatch:
+    def batch(
+        self,
+        audio: Sequence[Tensor],
+        texts: Sequence[list[int]],
+        seconds: Sequence[float],
+        max_new_tokens: int | None = None,
+    ) -> WhisperBatch:
         """Each text is a prefix, a transcript and its end. All but its first token are labels, as in stock training."""
         ids, prefix = (
             pad_sequence([torch.tensor(text[:-1]) for text in texts], batch_first=True),
@@ -68,9 +74,8 @@ class Scribe:
         )
         predictors = torch.cat([row * ids.shape[1] + torch.arange(len(text) - 1) for row, text in enumerate(texts)])
         labels, room = torch.tensor([token for text in texts for token in text[1:]]), self.limit - prefix - 1
-        budgets = [
-            min(room, self.config.eval.max_new_tokens or token_budget(self.tokens_per_second, s)) for s in seconds
-        ]
+        most = max_new_tokens or self.config.eval.max_new_tokens
+        budgets = [min(room, most or token_budget(self.tokens_per_second, s)) for s in seconds]
         return WhisperBatch(torch.stack(list(audio)), self.frozen is not None, ids, predictors, labels, prefix, budgets)
 
     @property

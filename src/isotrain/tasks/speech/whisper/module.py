@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from isotrain.task import Sums
 from isotrain.tasks.speech.decoding import within_budgets
 from isotrain.tasks.speech.transcriber import Transcribing
-from isotrain.tasks.text.head import LogitMap, chunked_score, summed_loss
+from isotrain.tasks.text.head import LogitMap, chunked_score, score, summed_loss
 
 
 class WhisperBatch(NamedTuple):
@@ -38,9 +38,12 @@ def _causal_mask(ids: Tensor) -> Tensor:
 
 
 class WhisperModule(Transcribing):
+    """The plain path is the stock forward pass. The fast one makes logits in chunks, and none for padding."""
+
     def __init__(self, network: Any, tokenizer: Any, beams: int) -> None:
         super().__init__()
         self.network, self.tokenizer, self.beams = network, tokenizer, beams
+        self.fast = False
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -50,13 +53,20 @@ class WhisperModule(Transcribing):
 
     def forward(self, batch: WhisperBatch) -> Sums:
         heard = {"encoder_outputs": BaseModelOutput(batch.audio)} if batch.encoded else {"input_features": batch.audio}
-        mask = _causal_mask(batch.ids) if batch.ids.is_cuda else None
-        output = self.network.model(**heard, decoder_input_ids=batch.ids, decoder_attention_mask=mask, use_cache=False)
-        hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.predictors)
-        arguments = self.network.proj_out, LogitMap(), hidden, batch.labels, self.network.config.vocab_size
-        if self.training:
-            return {"loss": summed_loss(*arguments)}
-        losses, hits = chunked_score(*arguments)
+        inputs = {**heard, "decoder_input_ids": batch.ids, "use_cache": False}
+        if self.fast:
+            mask = _causal_mask(batch.ids) if batch.ids.is_cuda else None
+            output = self.network.model(**inputs, decoder_attention_mask=mask)
+            hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.predictors)
+            arguments = self.network.proj_out, LogitMap(), hidden, batch.labels, self.network.config.vocab_size
+            if self.training:
+                return {"loss": summed_loss(*arguments)}
+            losses, hits = chunked_score(*arguments)
+        else:
+            output = self.network(**inputs)
+            losses, hits = score(output.logits.flatten(0, 1)[batch.predictors], batch.labels)
+            if self.training:
+                return {"loss": losses.sum(dtype=torch.float64)}
         counts = self.tally(batch.numbers, batch.references, self._transcribe(batch, output.encoder_last_hidden_state))
         loss = losses.sum(dtype=torch.float64)
         return {"loss": loss, "correct": hits.sum(), **{name: loss.new_tensor(n) for name, n in counts.items()}}

@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import RenderableType
 from rich.text import Text
 from torch import Tensor, nn
@@ -18,8 +20,11 @@ from isotrain.data.media import Media, naming
 from isotrain.data.rows import BadRow
 from isotrain.errors import UserError
 from isotrain.hub import locate, locate_model
+from isotrain.randomness.keys import derive
+from isotrain.task import Rehearse, Sums
 from isotrain.tasks.builtin import Decoding, on_device, refuse_changed
 from isotrain.tasks.notes import read_notes, write_notes
+from isotrain.tasks.probing import training_fault
 from isotrain.tasks.speech.encoders import open_encoder
 from isotrain.tasks.speech.frozen import FrozenEncoder
 from isotrain.tasks.speech.preview import durations, heading
@@ -45,7 +50,7 @@ class WhisperTask(Transcriber):
         if exported is not None:
             exporting.point_at(config, exported)
         settings = config.model
-        refuse_changed(config, f"{_IDLE} model.pretrained runtime.fast_path", "Whisper itself")
+        refuse_changed(config, f"{_IDLE} model.pretrained", "Whisper itself")
         self.architecture, location = configured(settings), locate_model(settings)
         if config.data.overlong == "truncate" or (config.data.max_length or 0) > self.architecture.max_target_positions:
             raise UserError("data.overlong, data.max_length: a transcript must fit the decoder whole")
@@ -122,7 +127,36 @@ class WhisperTask(Transcriber):
         return WhisperModule(network, self.scribe.tokenizer, self.config.eval.beams)
 
     def skeleton(self) -> WhisperModule:
-        return self.build(empty=True)
+        model = self.build(empty=True)
+        model.fast = self.config.runtime.fast_path
+        self.max_samples = self.max_samples if model.fast else 1
+        return model
+
+    def prove(self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
+        assert isinstance(model, WhisperModule)
+        reason = None if self.config.runtime.fast_path else "runtime.fast_path is false"
+        for dtype in precisions if rehearse.will_train else []:
+            reason = reason or training_fault(partial(self._probe, model, rehearse, dtype), dtype)
+        model.fast = reason is None
+        if model.fast:
+            return {"path": "fast"}
+        self.max_samples = 1
+        log.info(f"Plain path: the stock forward pass, one sample at a time, because {reason}.")
+        return {"path": "plain", "path_reason": reason}
+
+    def _probe(self, model: WhisperModule, rehearse: Rehearse, dtype: torch.dtype, attempt: int, fast: bool) -> Sums:
+        """Two transcripts of random tokens, after a few random frames. The encoder is the stock one on both paths."""
+        sizes, generator = self.architecture, torch.Generator().manual_seed(attempt)
+        frames = [torch.randn(8, sizes.d_model, generator=generator) for _ in range(2)]
+        lengths = [min(length, sizes.max_target_positions) for length in (13, 7)]
+        texts = [torch.randint(sizes.vocab_size, [length], generator=generator).tolist() for length in lengths]
+        draws = [Draw(index, derive("probe", index)) for index in range(2)]
+        model.fast = fast
+        batches = [slice(0, 2)] if fast else [slice(0, 1), slice(1, 2)]
+        passes = [
+            (self.scribe.batch(frames[some], texts[some], [])._replace(encoded=True), draws[some]) for some in batches
+        ]
+        return rehearse.gradients(passes, dtype, {})
 
     def flops(self, model: nn.Module, sizes: Sequence[int], weight: float) -> float:
         sizes_of, frames = self.architecture, self.scribe.hearing.frames(1)
@@ -145,9 +179,11 @@ class WhisperTask(Transcriber):
         voice = self._voice(decoding.language or self._only(0), decoding.task or self._only(1), "--language, --task")
         with naming(Media(Path(prompt), "")):
             wave = read_audio(Path(prompt), scribe.hearing.rate)
-        self.config.eval.max_new_tokens = decoding.max_new_tokens or self.config.eval.max_new_tokens
         model.beams, seconds = decoding.beams or self.config.eval.beams, len(wave) / scribe.hearing.rate
-        batches = (scribe.batch([mel], [[*scribe.prefix(*voice), 0]], [seconds]) for mel in scribe.hearing.inputs(wave))
+        texts = [[*scribe.prefix(*voice), 0]]
+        batches = (
+            scribe.batch([mel], texts, [seconds], decoding.max_new_tokens) for mel in scribe.hearing.inputs(wave)
+        )
         return " ".join(model.generate(on_device(batch, model))[0] for batch in batches)
 
     def preview(self, examples: Examples, split: Split, count: int) -> Iterator[RenderableType]:

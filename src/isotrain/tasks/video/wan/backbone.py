@@ -22,9 +22,6 @@ _CAPTION_POSITIONS = 512
 
 
 class WanBackbone(Backbone):
-    #: The padding is one key many times over, so one that counts that much does the same. That is quicker; and the
-    #: rounding in a sum over hundreds of equal keys moves the gradients of queries and keys by 1e-4.
-    merges_padding = True
     weights_file = f"transformer/{WEIGHTS}"
 
     def __init__(self, settings: Model, pipeline: Pipeline, positions: int | None) -> None:
@@ -46,6 +43,9 @@ class WanBackbone(Backbone):
         except (ValueError, TypeError, RuntimeError, ZeroDivisionError) as error:
             raise UserError(f"model.overrides: Wan can't be built so: {brief(error)}") from None
         network.rope.float()
+        # The padding is one key many times over, so one that counts that much does the same. That is quicker; and the
+        # rounding in a sum over hundreds of equal keys moves the gradients of queries and keys by 1e-4.
+        network.merges_padding = False
         network.sequence_group = network.caption_bias = None
         for block in network.blocks:  # the mask, which the stock block leaves empty
             block.attn2.register_forward_pre_hook(lambda _, given: (*given[:2], network.caption_bias, *given[3:]))
@@ -78,7 +78,7 @@ class WanBackbone(Backbone):
     def predict(self, network: Any, queries: Sequence[Query]) -> Sequence[Tensor]:
         latents, captions = torch.stack([q.latent for q in queries]), [self.padded(q.caption) for q in queries]
         network.caption_bias = None
-        if self.merges_padding:
+        if network.merges_padding:
             lengths = torch.tensor([[len(query.caption)] for query in queries])
             needed = min(self._positions, max(len(query.caption) for query in queries) + 1)
             places = torch.arange(caption_width(needed, latents.device, self._positions))

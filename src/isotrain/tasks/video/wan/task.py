@@ -1,7 +1,7 @@
 """Fine-tuning Wan: the video task, with the parts and the conventions of a stock pipeline."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,15 @@ from isotrain.data.examples import Draw
 from isotrain.errors import UserError
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.world import own_device
-from isotrain.task import Rehearse
+from isotrain.task import Rehearse, Sums
 from isotrain.tasks.builtin import refuse_changed
 from isotrain.tasks.notes import write_notes
+from isotrain.tasks.probing import training_fault
 from isotrain.tasks.video.backbones import Query
 from isotrain.tasks.video.buckets import Shape
 from isotrain.tasks.video.captions import CaptionEncoder
 from isotrain.tasks.video.compressors import open_compressor
-from isotrain.tasks.video.module import Clip
+from isotrain.tasks.video.module import Clip, Denoiser
 from isotrain.tasks.video.setup import Setup
 from isotrain.tasks.video.task import VideoTask
 from isotrain.tasks.video.wan import adapter
@@ -71,22 +72,35 @@ class WanTask(VideoTask):
     def split_sequences(self, model: nn.Module, group: SequenceGroup) -> None:
         split(model.network, group)
 
+    def skeleton(self) -> Denoiser:
+        model = super().skeleton()
+        model.network.merges_padding = self._obstacle() is None
+        return model
+
+    def _obstacle(self) -> str | None:
+        lora = self.config.model.lora
+        return "LoRA's dropout gives each place its own mask" if lora is not None and lora.dropout else None
+
     def prove(self, model: nn.Module, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
-        backbone, grid, generator = self.setup.backbone, self.setup.grid, torch.Generator().manual_seed(0)
-        latent = torch.randn(
-            self.setup.compressor.latent_shape(shape := Shape(1, grid.height, 3 * grid.width)), generator=generator
-        )
-        caption = torch.randn(min(3, backbone.longest_caption), backbone.config.caption_channels, generator=generator)
-        clip, losses = Clip(Query(latent, 500, caption, None, shape, _FPS), latent, -latent), []
-        model.eval()  # LoRA's dropout would give each place of the padding its own mask
-        for backbone.merges_padding in (False, True):
-            losses.append(rehearse([clip], [Draw(0, 0)], precisions[0])["loss"].item())
-        model.train()
-        if math.isclose(*losses, rel_tol=max(1e-5, torch.finfo(precisions[0]).eps)):
+        reason = self._obstacle()
+        for dtype in precisions:
+            reason = reason or training_fault(partial(self._probe, model, rehearse, dtype), dtype)
+        model.network.merges_padding = reason is None
+        if reason is None:
             return {"path": "fast"}
-        backbone.merges_padding, reason = False, f"on a probe, the loss was {losses[1]:.6g} and not {losses[0]:.6g}"
         log.info(f"Plain path: attention to each place of the captions' padding, because {reason}.")
         return {"path": "plain", "path_reason": reason}
+
+    def _probe(self, model: nn.Module, rehearse: Rehearse, dtype: torch.dtype, attempt: int, fast: bool) -> Sums:
+        backbone, grid, generator = self.setup.backbone, self.setup.grid, torch.Generator().manual_seed(attempt)
+        shape = Shape(1, grid.height, 3 * grid.width)
+        latent = torch.randn(self.setup.compressor.latent_shape(shape), generator=generator)
+        caption = torch.randn(min(3, backbone.longest_caption), backbone.config.caption_channels, generator=generator)
+        batch, draws = [Clip(Query(latent, 500, caption, None, shape, _FPS), latent, -latent)], [Draw(0, 0)]
+        model.network.merges_padding = fast
+        if not rehearse.will_train:
+            return {"loss": rehearse(batch, draws, dtype)["loss"]}
+        return rehearse.gradients([(batch, draws)], dtype, {})
 
     def exported_names(self, model: nn.Module) -> list[str]:
         return [name for name in model.state_dict() if self.config.model.lora is None or ".lora_" in name]

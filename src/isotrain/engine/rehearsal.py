@@ -1,0 +1,70 @@
+"""Passes on made-up batches, with which a task compares its fast path with the stock one. They leave no trace."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from isotrain.data.examples import Draw
+from isotrain.parallel.sharding import local
+from isotrain.task import Pass, Sums
+
+if TYPE_CHECKING:
+    from isotrain.engine.engine import Engine
+
+# A prime, so that each sum takes from all rows and columns of a matrix.
+_FOLDED_LENGTH = 127
+
+
+class Rehearsal:
+    """All ranks get the same results, so that those that round differently still come to the same decision."""
+
+    def __init__(self, engine: "Engine", will_train: bool) -> None:
+        self._engine, self.will_train = engine, will_train
+
+    def __call__(self, batch: Any, draws: Sequence[Draw], dtype: torch.dtype) -> Sums:
+        engine = self._engine
+        with engine.sharding.forward_only(), torch.no_grad():
+            sums = engine.forward(batch, draws, dtype, step_key=0)
+        engine.offload.after_pass()
+        return engine.world.on_main(lambda: {name: value.cpu() for name, value in sums.items()})
+
+    def gradients(self, passes: Sequence[Pass], dtype: torch.dtype, leaves: Mapping[str, Tensor]) -> Sums:
+        engine = self._engine
+        engine.allocate_gradients()
+        loss = torch.zeros((), dtype=torch.float64, device=engine.device)
+        try:
+            with engine.sharding.forward_only():
+                for batch, draws in passes:
+                    engine.sharding.before_micro_batch(last=True)
+                    own = engine.forward(batch, draws, dtype, step_key=0)["loss"]
+                    with engine.offload.collecting_gradients():
+                        own.backward()
+                    engine.offload.after_pass()
+                    loss += own.detach()
+        finally:
+            folded = self._take_gradients(leaves)
+        results = {"loss": engine.world.sum(loss).cpu()}
+        if folded:
+            totals = engine.world.sum(torch.stack([each.to(engine.device) for each in folded.values()]))
+            results |= dict(zip(folded, totals.cpu(), strict=True))
+        return engine.world.on_main(lambda: results)
+
+    def _take_gradients(self, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        offload, folded = self._engine.offload, {}
+        for name, tensor in [*self._engine.model.named_parameters(), *leaves.items()]:
+            if tensor.requires_grad and tensor.grad is not None:
+                folded[name] = _fold(gradient := local(tensor.grad))
+                gradient.zero_()
+                offload.release(offload.unit_of(name))
+        return folded
+
+
+def _fold(tensor: Tensor) -> Tensor:
+    """A few sums in the place of a tensor. Their relative error is about the tensor's own."""
+    flat = tensor.flatten()
+    whole = len(flat) - len(flat) % _FOLDED_LENGTH
+    folded = flat[:whole].view(-1, _FOLDED_LENGTH).sum(0, dtype=torch.float32)
+    folded[: len(flat) - whole] += flat[whole:]
+    return folded
