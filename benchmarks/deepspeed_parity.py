@@ -78,6 +78,8 @@ def peer(folder: Path, result: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=".venv-peers/bin/python")
+    parser.add_argument("--configs", nargs="+", choices=CONFIGS, default=list(CONFIGS))
+    parser.add_argument("--ours-only", action="store_true", help="print isotrain's side, where DeepSpeed isn't at hand")
     parser.add_argument("--as-peer", type=Path, nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_peer:
@@ -98,10 +100,15 @@ def main() -> None:
             json.dumps({"model": {"name": scratch}, "data": data, "train": {"steps": STEPS}})
         )
         command = [sys.executable, "-m", "isotrain", "train", f"{folder}/job.yaml", f"--deepspeed={folder}/ds.json"]
-        for name, config in CONFIGS.items():
-            (folder / "ds.json").write_text(json.dumps(config))
-            theirs = measure(lambda to: [options.peers, __file__, "--as-peer", scratch, f"{to}/metrics.jsonl"], path)
+        for name in options.configs:
+            (folder / "ds.json").write_text(json.dumps(CONFIGS[name]))
             ours = measure(lambda to: [*command, f"output={to}"])
+            if options.ours_only:
+                print(
+                    f"{name}: the last rate is {ours.steps[-1]['lr']:.3g}, the last loss {ours.steps[-1]['loss']:.6f}"
+                )
+                continue
+            theirs = measure(lambda to: [options.peers, __file__, "--as-peer", scratch, f"{to}/metrics.jsonl"], path)
             rate_gap = max(abs(a["lr"] - b["lr"]) for a, b in zip(ours.steps, theirs.steps, strict=True))
             print(f"{name}: rates within {rate_gap:.0e}, losses within {ours.loss_gap(theirs):.0e}", flush=True)
             same = same and rate_gap < 1e-12 and ours.loss_gap(theirs) <= 1e-4

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
+from measure import sized
 from race import Runner, race
 
 SMALL = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -29,14 +30,14 @@ def main() -> None:
         rows = ({"prompt": "a" * rng.randint(1, 200), "completion": "b" * rng.randint(1, 30)} for _ in range(8000))
         (data := Path(scratch, "rows.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in rows))
         with runner(data, 8) as old, runner(data, 8) as young, runner(data, 80) as large:
-            for side, steps in [(old, 1800), (young, 20), (large, 2)]:
+            for side, steps in [(old, sized(1800, 20)), (young, 20), (large, 2)]:
                 side.run(steps)
             spans = {side: [] for side in (old, young, large)}
-            for _ in range(9):  # in turns, or the machine's drift would look like the run's
+            for _ in range(sized(9, 1)):  # in turns, or the machine's drift would look like the run's
                 for side, steps in [(old, 20), (young, 20), (large, 3)]:
                     side.run((done := len(side.steps)) + steps)
                     spans[side] += range(done + 1, len(side.steps))
-            race([old], 2000)
+            race([old], sized(2000, 40))
             print("| | µs a token | peak GiB |\n|---|--:|--:|")
             for name, side in [
                 ("Up to step 200", young),

@@ -9,8 +9,14 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+T = TypeVar("T")
+
+#: A folder with two tiny models. The tests set it, to see in seconds that a script still works.
+TINY = os.environ.get("BENCHMARK_TINY")
+MODEL = f"{TINY}/language" if TINY else "HuggingFaceTB/SmolLM2-135M"
+T5 = f"{TINY}/t5" if TINY else "google-t5/t5-small"
 # isotrain's allocator settings, as any other program would get them.
 OUR_ALLOCATOR = {
     "THP_MEM_ALLOC_ENABLE": "1",
@@ -19,6 +25,18 @@ OUR_ALLOCATOR = {
 }
 LOSS_TOLERANCE = 1e-3
 ONEDNN = "PEER_USES_ONEDNN"
+
+
+def sized(full: T, tiny: T) -> T:
+    return tiny if TINY else full
+
+
+def output_of(command: list[str], environment: Mapping[str, str] | None = None) -> str:
+    """Its messages are shown only if it fails."""
+    result = subprocess.run(command, env={**os.environ, **(environment or {})}, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(result.stderr[-4000:])
+    return result.stdout
 
 
 def tune_peer() -> None:

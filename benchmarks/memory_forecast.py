@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import MODEL, measure
+from measure import MODEL, T5, TINY, measure, output_of
 
 from isotrain.config import bytes_of
 
@@ -21,7 +21,7 @@ def cases(data: Path, wan: Path) -> dict[str, dict[str, str]]:
     speech = f"task=speech model.name={MODEL} model.encoder=openai/whisper-tiny train.batch_size=4"
     speech += f" data.train={data}/speech/sentences/test.jsonl"
     clips = f"data.train={data}/video/clips eval.samples=0"
-    video = f"task=video model.text_encoder=google-t5/t5-small {clips}"
+    video = f"task=video model.text_encoder={T5} {clips}"
     stdit = f"{video} model.name=STDiT3-S/2 train.batch_size=4 data.buckets=[{{size:32,frames:4}}]"
     dit = f"{video} model.name=DiT-B/4 train.batch_size=4 data.buckets=[{{size:32,frames:4}}]"
     small = "task=text model.type=llama model.overrides={hidden_size:256,intermediate_size:688,num_hidden_layers:4"
@@ -63,7 +63,7 @@ def compare(name: str, settings: str) -> bool:
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         print("train: {steps: 12}", file=file, flush=True)  # the heap and the kernel caches take some steps to fill
         arguments = [file.name, *(each.replace(":", ": ") for each in settings.split())]
-        facts = json.loads(subprocess.check_output([*ISOTRAIN, "plan", *arguments, "--json"], stderr=subprocess.PIPE))
+        facts = json.loads(output_of([*ISOTRAIN, "plan", *arguments, "--json"]))
         peak = measure(lambda folder: [*ISOTRAIN, "train", *arguments, f"output={folder}"]).peak_bytes
     cap = bytes_of(next((each.partition("=")[2] for each in arguments if each.startswith("memory.cap")), None))
     error = facts["peak_bytes"] / peak - 1
@@ -87,7 +87,7 @@ def main() -> None:
         for name, settings in members.items()
         if not options.only or {group, name} & set(options.only)
     ]
-    if not all(good):
+    if not all(good) and not TINY:
         sys.exit("A forecast is more than a tenth off, or a run exceeded its cap")
 
 

@@ -12,9 +12,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from measure import sized
 from safetensors import safe_open
 
 CAP = 3 * 2**30
+SMALL = "model.overrides={hidden_size: 32, word_embed_proj_dim: 32, ffn_dim: 48, num_hidden_layers: 2, vocab_size: 300}"
 
 
 def run(name: str, command: list[str], kill_when: Callable[[], bool] | None = None) -> None:
@@ -22,7 +24,7 @@ def run(name: str, command: list[str], kill_when: Callable[[], bool] | None = No
     while kill_when and not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if kill_when():
             os.kill(process.pid, signal.SIGKILL)
-        time.sleep(0.5)
+        time.sleep(sized(0.5, 0.01))
     _, status, usage = os.wait4(process.pid, 0)
     print(f"{name}: {usage.ru_maxrss / 2**20:.2f} GiB at the peak, {time.perf_counter() - started:.0f} s", flush=True)
     if status != (signal.SIGKILL if kill_when else 0) or usage.ru_maxrss * 1024 > CAP:
@@ -37,6 +39,7 @@ def main() -> None:
         metrics, command = Path(scratch, "metrics.jsonl"), [sys.executable, "-m", "isotrain", "train", "opt-benchmark"]
         command += [f"output={scratch}", f"memory.cap={CAP}", f"data.train.random_tokens={options.tokens}"]
         command += ["train={batch_size: 1, steps: 4}", "checkpoint={every: 2, keep: 1}"]
+        command += sized([], [SMALL, "train.steps=40"])
 
         def steps() -> list[dict]:
             return [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
@@ -44,7 +47,7 @@ def main() -> None:
         run("Three steps and a save, then killed", command, lambda: len(steps()) >= 3)
         before = steps()
         run("Resumed for two steps, saved and exported", command)
-        assert [step["loss"] for step in steps()[:3]] == [step["loss"] for step in before]
+        assert [step["loss"] for step in steps()[: len(before)]] == [step["loss"] for step in before]
         shapes = []
         for path in Path(scratch, "model").glob("*.safetensors"):
             with safe_open(path, "numpy") as file:

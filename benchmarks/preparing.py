@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measure import MODEL
+from measure import MODEL, sized
 
 
 def preview(data: Path) -> tuple[float, int]:
@@ -26,7 +26,7 @@ def main() -> None:
     rng, words = random.Random(0), Path(__file__).parents[1].joinpath("README.md").read_text().split()
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for count in (1, 100_000, 1_000_000):
+        for count in sized([1, 100_000, 1_000_000], [1, 100]):
             with (data := Path(scratch, f"{count}.jsonl")).open("w") as file:
                 for _ in range(count):
                     prompt, completion = (" ".join(rng.choices(words, k=rng.randint(n, 3 * n))) for n in (10, 3))

@@ -72,7 +72,10 @@ class Runner:
             time.sleep(0.002 if ON_GPU else 0.02)
             ended = self._process.poll() is not None
             self.steps += [line for line in map(json.loads, self._new_lines()) if "loss" in line]
-            self.ends += [self.clock + time.perf_counter() - started] * (len(self.steps) - len(self.ends))
+            now = self.clock + time.perf_counter() - started
+            # If several steps have ended since the last look, their own clocks tell them apart.
+            for seen in range(len(self.ends), len(self.steps)):
+                self.ends.append(now - sum(later["seconds"] for later in self.steps[seen + 1 :]))
             if ended and len(self.steps) < steps:
                 self._output.seek(0)
                 raise RuntimeError(self._output.read()[-2000:])

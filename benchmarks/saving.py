@@ -6,14 +6,13 @@ Steps are short and all alike, so that whatever a save costs the steps that it o
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
 
-from measure import MODEL
+from measure import MODEL, output_of
 
 STEPS, EVERY, LENGTH = 19, 4, 384
 FIRST_SAVE = 8  # the cycle before it has no save, and gives the pace
@@ -36,7 +35,11 @@ def isotrain_run(folder: str) -> None:
         if step == STEPS:
             finish(times)
 
-    Loop.train, Saver.save = timed, lambda self: self.state.summary["step"] >= FIRST_SAVE and save(self)
+    def save_later(self, **options):
+        if self.state.summary["step"] >= FIRST_SAVE:
+            save(self, **options)
+
+    Loop.train, Saver.save = timed, save_later
     settings = {"model": {"name": MODEL}, "data": {"train": {"random_tokens": LENGTH}}, "checkpoint": {"every": EVERY}}
     isotrain.train(settings | {"output": folder, "train": {"batch_size": 1, "steps": STEPS, "precision": "fp32"}})
 
@@ -57,10 +60,10 @@ def trainer_run(folder: str) -> None:
             if state.global_step == STEPS:
                 finish(times)
 
-    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(49152, (STEPS, LENGTH))]
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(model.config.vocab_size, (STEPS, LENGTH))]
     settings = {"per_device_train_batch_size": 1, "max_steps": STEPS, "save_steps": EVERY, "save_total_limit": 2}
     arguments = TrainingArguments(folder, optim="adamw_torch_fused", report_to="none", disable_tqdm=True, **settings)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     resumes = any(Path(folder).glob("checkpoint-*"))
     Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train(resume_from_checkpoint=resumes or None)
 
@@ -77,7 +80,7 @@ def finish(times: list) -> None:
 def run(name: str, folder: str) -> tuple[float, list]:
     os.sync()
     started = time.time()
-    output = subprocess.check_output([sys.executable, __file__, name, folder], stderr=subprocess.DEVNULL)
+    output = output_of([sys.executable, __file__, name, folder])
     times = json.loads(output.splitlines()[-1])
     return times[0][0] - started, times
 

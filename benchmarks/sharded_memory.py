@@ -5,13 +5,12 @@ Memory is the growth of the process's resident set, mapped files included, over 
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
-from measure import MODEL
+from measure import MODEL, output_of, sized
 
-LENGTH = 1024
+LENGTH, RANKS = 1024, sized(4, 2)
 
 
 def resident(field: str) -> int:
@@ -58,23 +57,23 @@ def rank_main(overrides: list[str]) -> None:
 def measure(processes: int, *overrides: str) -> dict[str, float]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
     # Freed memory goes straight back to the system, so the resident set is what is held.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "GLOO_SOCKET_IFNAME": "lo"}
-    output = subprocess.check_output([*torchrun, __file__, *overrides], env=environment, stderr=subprocess.DEVNULL)
+    environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "GLOO_SOCKET_IFNAME": "lo"}
+    output = output_of([*torchrun, __file__, *overrides], environment)
     return {name: size / 2**20 for name, size in json.loads(output.splitlines()[-1]).items()}
 
 
 def main() -> None:
     short, long = "data.train={random_tokens: 8}", f"data.train={{random_tokens: {LENGTH}}}"
-    one, four = measure(1, short), measure(4, short, "parallel.zero=3")
+    one, sharded = measure(1, short), measure(RANKS, short, "parallel.zero=3")
     # What a forward pass holds of a tiny sample too is gathered weights and the output layer's gradient.
     groups = "parallel={zero: 3, sequence: 2}"
     whole = measure(1, long)["activations"] - one["activations"]
     split = measure(2, long, groups)["activations"] - measure(2, short, groups)["activations"]
     print("| | one process, MiB | the fullest rank, MiB | share |\n|---|--:|--:|--:|")
     for name, alone, rank in [
-        ("weights, gradients and optimizer; stage 3 on 4 ranks", one["state"], four["state"]),
-        ("the peak while loading, against that state", one["state"], four["loading"]),
-        ("the peak of a step, with gathered weights and buffers", one["peak"], four["peak"]),
+        (f"weights, gradients and optimizer; stage 3 on {RANKS} ranks", one["state"], sharded["state"]),
+        ("the peak while loading, against that state", one["state"], sharded["loading"]),
+        ("the peak of a step, with gathered weights and buffers", one["peak"], sharded["peak"]),
         (f"activations of {LENGTH} tokens; a sequence group of 2", whole, split),
     ]:
         print(f"| {name} | {alone:.0f} | {rank:.0f} | {rank / alone:.0%} |")

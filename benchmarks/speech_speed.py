@@ -12,6 +12,7 @@ from pathlib import Path
 
 from measure import LOSS_TOLERANCE, MODEL, Result, measure
 from safetensors.torch import save_file
+from transformers import AutoConfig
 
 from isotrain.data.audio import measure_audio
 from isotrain.models import LinearProjector
@@ -39,10 +40,12 @@ def compare(manifest: Path, scratch: Path, options: argparse.Namespace) -> None:
     (data := scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     timed = [measure_audio(Path(row["source"])) for row in rows[options.batch :]]
     audio_seconds = sum(facts["samples"] / facts["rate"] for facts in timed)
-    save_file(LinearProjector(384, 576).state_dict(), projector := scratch / "projector.safetensors")
+    widths = (AutoConfig.from_pretrained(name).hidden_size for name in (ENCODER, MODEL))
+    save_file(LinearProjector(*widths).state_dict(), projector := scratch / "projector.safetensors")
 
     def ours(*overrides: str) -> Result:
         work = [f"data={{train: {data}, shuffle: false}}", f"model.projector_weights={projector}", "eval.samples=0"]
+        work += [f"model.name={MODEL}", f"model.encoder={ENCODER}"]
         work += [f"train={{batch_size: {options.batch}, steps: {options.steps}, precision: fp32}}"]
         command = [sys.executable, "-m", "isotrain", "train", "asr", *work, "checkpoint.enabled=false", *overrides]
         return measure(lambda folder: [*command, f"output={folder}"], {"ISOTRAIN_CACHE": str(scratch / "cache")})

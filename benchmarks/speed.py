@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean, median
 
-from measure import LOSS_TOLERANCE, MODEL, ONEDNN, OUR_ALLOCATOR
+from measure import LOSS_TOLERANCE, MODEL, ONEDNN, OUR_ALLOCATOR, T5, sized
 from race import ON_GPU, Runner, race
 
 from isotrain.engine.products import onednn_is_faster
@@ -39,7 +39,7 @@ def cases(data: Path, scratch: Path) -> dict[str, Case]:
             "task": task,
             "model": model,
             "data": {"train": str(data / source) if isinstance(source, str) else source, "shuffle": False, **settings},
-            "train": {"batch_size": batch_size, "steps": 200, "precision": "fp32"},
+            "train": {"batch_size": sized(batch_size, 2), "steps": 200, "precision": "fp32"},
             "optimizer": {"lr": 1e-4, "schedule": "constant", "clip": 1.0},
         }
 
@@ -50,7 +50,7 @@ def cases(data: Path, scratch: Path) -> dict[str, Case]:
     trainer = [*micro("trainer", 1, 2, 4), *micro("trainer --compile", 1, 2), *micro("trainer --compile-blocks", 1, 2)]
     trl = [*micro("trl", 1, 2), "trl --padding-free --micro 4"]
     small_buckets = 'deepspeed --zero 2 --zero-options {"reduce_bucket_size":2e7,"contiguous_gradients":false}'
-    stdit3 = {"name": "STDiT3-S/2", "text_encoder": "google-t5/t5-small", "diffusion": {"caption_drop": 0}}
+    stdit3 = {"name": sized("STDiT3-S/2", "STDiT3-T/2"), "text_encoder": T5, "diffusion": {"caption_drop": 0}}
     return {
         "summaries": Case(work(smol, summaries), trainer + trl + micro("deepspeed --zero 0", 1, 2)),
         "lora": Case(work(smol | {"lora": {"adapter": str(scratch / "adapter")}}, summaries), trainer + trl),
@@ -133,8 +133,8 @@ def search(case: Case, python: str, candidates: Sequence[str], steps: int) -> st
     return max(speeds, key=speeds.get)
 
 
-def loss_gap(ours: Runner, theirs: Runner) -> float:
-    pairs = list(zip(ours.steps, theirs.steps, strict=False))
+def loss_gap(ours: Runner, theirs: Runner, steps: int) -> float:
+    pairs = list(zip(ours.steps[:steps], theirs.steps[:steps], strict=True))
     assert all(a["tokens"] == b["tokens"] for a, b in pairs), "the two did different work"
     return max(abs(a["loss"] - b["loss"]) for a, b in pairs)
 
@@ -144,7 +144,7 @@ def gap_without_dropout(case: Case, python: str, best: str) -> float:
     calm = replace(case, work=work)
     with runner(calm, python) as ours, runner(calm, python, re.sub(r"--compile\S*", "", best)) as theirs:
         race([ours, theirs], 2)
-        return loss_gap(ours, theirs)
+        return loss_gap(ours, theirs, 2)
 
 
 def spread(values: Sequence[float], form: str) -> str:
@@ -161,7 +161,7 @@ def compare(case: Case, python: str, best: str, rounds: int, steps: int) -> Iter
         peaks = [side.peak_bytes() / 2**30 for side in sides]
     tuning = OUR_ALLOCATOR | ({ONEDNN: "1"} if onednn_is_faster() else {})
     tuned = yield_of(runner(case, python, best, tuning), WARM_UP, steps)
-    gap = gap_without_dropout(case, python, best) if case.has_dropout else loss_gap(ours, theirs)
+    gap = gap_without_dropout(case, python, best) if case.has_dropout else loss_gap(ours, theirs, timed[-1].stop)
     if gap > LOSS_TOLERANCE:
         sys.exit(f"{best} is {gap:.0e} from isotrain's losses, so the speeds can't be compared")
     yield best

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
+from measure import sized
 from transformers import ByT5Tokenizer, UMT5Config
 
 import isotrain
 from isotrain.commands.plan import plan
 from isotrain.data.video import write_video
 
-SIZES = {"1.3B": (30, 12, 8960), "14B": (40, 40, 13824)}
+SIZES = sized({"1.3B": (30, 12, 8960), "14B": (40, 40, 13824)}, {"tiny": (1, 2, 64)})
 MACHINES = {"1 of 24 GiB": (1, "memory.cap=24GiB"), "8 of 80 GiB": (8, "memory.cap=80GiB")}
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from isotrain import UserError, load_config, recipes
+from isotrain import UserError, load_config, recipes, train
 from isotrain.config_file import dump_config
 
 
@@ -87,3 +87,10 @@ def test_paths_are_found_beside_the_config_or_here(tmp_path, monkeypatch):
 def test_every_recipe_loads():
     assert all(load_config(name).output == f"runs/{name}" for name in recipes.available())
     assert {"demo", "tldr", "chat-lora", "shapes", "stdit3-xl", "dit"} <= recipes.available().keys()
+
+
+def test_a_config_has_no_variables(tmp_path):
+    assert load_config({}, ["data.instruction='a ${ b'"]).data.instruction == "a ${ b"
+    (job := tmp_path / "job.yaml").write_text(f"output: {tmp_path}/s${{seed}}\ndata: {{instruction: 'a ${{ b'}}")
+    with pytest.raises(UserError, match="a config has no variables"):
+        train(load_config(job))

@@ -281,3 +281,12 @@ def test_a_used_folder_is_refused_and_left_alone(tmp_path):
     with pytest.raises(UserError, match="output: "):
         run_line(tmp_path, [1.0], "seed=1")
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_an_own_task_gets_the_settled_config_and_is_told_of_idle_keys(tmp_path, capsys, call):
+    config = isotrain.load_config({"output": str(tmp_path / "run"), "model": {"name": "gpt2", "lora": {}}})
+    isotrain.train(config, task := Line(config, [1.0]))
+    assert "model.lora, model.name: with your own task" in capsys.readouterr().err
+    assert (config.train.precision, task.config.task) == ("auto", "Line") and task.config.train.precision != "auto"
+    status, _, said = call("generate", tmp_path / "run", "a")
+    assert status == 2 and "from Python" in " ".join(said.split())

@@ -206,7 +206,7 @@ class Data(Section):
     columns: dict[Name, Name] = {}
     """Your name for each of our fields."""
     encoding: Name | None = None
-    """Of text files without a byte-order mark, such as `cp1251` or `gbk`. Otherwise UTF-8, UTF-16 or Windows-1252."""
+    """Such as `cp1251` or `gbk`, for text files that are not in UTF-8, UTF-16 or Windows-1252."""
     max_bad_rows: Natural = 0
     """How many malformed rows to skip."""
     max_length: Annotated[int, Field(ge=2)] | None = None

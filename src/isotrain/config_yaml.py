@@ -29,7 +29,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes strings such as 1e5, which would be read back as numbers."""
 
 
-_Loader.add_constructor(_TIMESTAMP, _Loader.construct_yaml_str)
+_Loader.add_constructor(_TIMESTAMP, lambda _, node: node.value)
 _Loader.add_implicit_resolver(_FLOAT, _EXPONENT, list("-+0123456789"))
 _Dumper.add_implicit_resolver(_FLOAT, _EXPONENT, list("-+0123456789"))
 

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -18,7 +19,6 @@ from isotrain.commands import trained
 from isotrain.engine import hardware
 from isotrain.tasks.builtin import Decoding
 from tests import reference
-from tests.checkpoints.soak import soak
 from tests.parallel.test_launch import ISOTRAIN, started
 from tests.parallel.test_layouts import layout
 from tests.ranks import Ranks, on_ranks, wait_until
@@ -92,15 +92,12 @@ def test_a_run_moves_from_two_processes_to_four_to_one(job):
 
 
 @pytest.mark.slow
-def test_a_few_kills(tmp_path):
-    assert sum(soak(tmp_path, kills=5).values()) >= 5
-
-
-@pytest.mark.slow
-def test_fifty_kills(tmp_path):
-    hit = soak(tmp_path, kills=50, seed=1)
-    print(hit)
-    assert {"saving", "rotation", "export"} <= hit.keys()
+@pytest.mark.parametrize("faults", [20, 200])
+def test_soak(faults):
+    """In a process of its own, which mounts a disk to fill."""
+    soak = [sys.executable, "-m", "tests.checkpoints.soak", str(faults)]
+    print(hit := json.loads(subprocess.check_output(soak, cwd=Path(__file__).parents[2]).splitlines()[-1]))
+    assert sum(hit.values()) == 2 * faults and (faults < 200 or {"saving", "rotation", "export"} <= hit.keys())
 
 
 def test_what_auto_chose_is_reused(job, monkeypatch):

@@ -17,7 +17,7 @@ from isotrain.data import json_rows, tables
 from isotrain.data.examples import RowCounts
 from isotrain.data.reading import Reading
 from isotrain.data.tables import read_file
-from isotrain.tasks.text.schemas import FIELDS, detect
+from isotrain.tasks.text.schemas import FIELDS, SCHEMA_NEEDS, detect
 
 WANTED = ("prompt", "label")
 TEXT = st.text("a ,;\t\"'\n\r\\é€|0[{", max_size=8) | st.sampled_from(["NA", "null", "007", "1e5", "=1+1", " a"])
@@ -118,6 +118,72 @@ def test_an_array_and_a_text_larger_than_any_buffer(tmp_path, monkeypatch):
     text = "one line\r\n and more\r\nthen " * 50 + "x" * 200
     pieces = list(read_file(store(tmp_path / "a.txt", text.encode()), ["text"]))
     assert "".join(row.text("text") for row in pieces) == text.replace("\r", "") and len(pieces) > 10
+
+
+def as_a_run_reads(path, *overrides):
+    reading = Reading(load_config({"data": {"train": str(path)}}, overrides), "train", FIELDS, SCHEMA_NEEDS)
+    return [row.values for row in reading.rows(reading.parts[0])]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        [["prompt", "completion"], ["a", "See:\n| Question | Context | Answer |\n| a | b | c |"]],
+        [["question", "answer"], ["a", "See:\ninput|output|label\n1|2|3"]],
+        [["question", "answer"], ["What is an OS?", "It handles files, input, output, system, and memory"]],
+        [["text"], ["a table:\nquestion,answer\nb,c"]],
+        [["text"], ["first"], ["second"], ["prompt;response"], ["hello;world"]],
+        [["prompt", "completion"], ["text", "prompt"], ["question", "answer"]],
+    ],
+)
+def test_a_first_line_that_fits_a_schema_is_the_header(table, tmp_path):
+    with (path := tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(table)
+    assert as_a_run_reads(path) == [dict(zip(table[0], cells, strict=True)) for cells in table[1:]]
+
+
+def test_a_known_word_inside_a_table_is_no_header(tmp_path):
+    path = store(tmp_path / "a.csv", b"English,French\nhouse,maison\ndog,chien\ntext,texte\ncat,chat\n")
+    reading = Reading(load_config({"data": {"train": str(path)}}), "train", FIELDS, SCHEMA_NEEDS)
+    with pytest.raises(UserError, match=r"English.*French"):
+        reading.recognised(reading.parts[0], detect)
+    assert len(as_a_run_reads(path, "data.columns={prompt: English, completion: French}")) == 4
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_rows_in_a_wrapper_have_no_limit_in_all(indent, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows.limits, "ROW_CHARACTERS", 2**20)
+    rows = [{"prompt": "a" * 1000, "label": str(number)} for number in range(3000)]
+    content = json.dumps({"version": 1, "data": rows, "notes": ["a"]}, indent=indent).encode()
+    assert read(store(tmp_path / "a.json", content)) == rows
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Привет, как дела? Сегодня хорошая погода."),
+        ("gbk", "你好。今天天气很好。我们去公园散步吧。"),
+        ("shift_jis", "こんにちは。今日はいい天気ですね。"),
+    ],
+)
+def test_another_script_is_refused_until_its_encoding_is_named(encoding, text, tmp_path):
+    path = store(tmp_path / "a.csv", f'prompt,label\n"{text}","{text}"\n'.encode(encoding))
+    with pytest.raises(UserError, match=r"line 2: not valid UTF-8\. .*data\.encoding"):
+        as_a_run_reads(path)
+    assert as_a_run_reads(path, f"data.encoding={encoding}") == [{"prompt": text, "label": text}]
+
+
+@pytest.mark.parametrize("between", [0, 20_000])
+@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
+def test_a_file_of_two_encodings_is_refused(encodings, between, tmp_path):
+    first, last = ("café,crème\n".encode(each) for each in encodings)
+    with pytest.raises(UserError, match="not valid UTF-8"):
+        read(store(tmp_path / "a.csv", b"prompt,label\n" + first + b"a,b\n" * between + last))
+
+
+def test_a_named_encoding_does_not_garble_a_file_in_utf_8(tmp_path):
+    path = store(tmp_path / "a.csv", "prompt,label\nПривет,мир\n".encode())  # noqa: RUF001
+    assert as_a_run_reads(path, "data.encoding=cp1251") == [{"prompt": "Привет", "label": "мир"}]
 
 
 CLEAN = [{"prompt": "café, 1", "label": 'a "b"\nc'}] * 3

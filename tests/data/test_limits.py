@@ -89,11 +89,13 @@ def test_each_limit_refuses_by_name(tmp_path):
     workbook(tmp_path / "bomb.xlsx", lambda xml: xml + b" " * 2**28)
     workbook(tmp_path / "rows.xlsx", lambda xml: xml.replace(b'<row r="6"', b'<row r="999999999999"'))
     pq.write_table(pa.table({"prompt": ["a" * 2**28]}), tmp_path / "bomb.parquet", compression="zstd")
+    repeated = pa.DictionaryArray.from_arrays(pa.array([0] * 2000, pa.int32()), ["a b " * 250_000])
+    options = {"compression": "zstd", "store_schema": False, "dictionary_pagesize_limit": 2**24}
+    pq.write_table(pa.table({"prompt": repeated}), tmp_path / "dictionary.parquet", **options)
     expected = {name: message for name, (_, message) in CASES.items()}
     expected |= {"long.wav": "longer than the limit, 6 hours", "fast.wav": "the limit is 768,000"}
-    expected |= dict.fromkeys(["bomb.xlsx", "bomb.parquet"], "limit for decompression") | {
-        "rows.xlsx": "limit for a sheet"
-    }
+    expected |= dict.fromkeys(["bomb.xlsx", "bomb.parquet", "dictionary.parquet"], "limit for decompression")
+    expected |= {"rows.xlsx": "limit for a sheet"}
     [messages] = on_ranks(1, messages_under_a_cap, [tmp_path / name for name in expected])
     assert {name: text for name, text in messages.items() if expected[name] not in text} == {}
 

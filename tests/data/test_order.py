@@ -18,6 +18,11 @@ def test_every_sample_once_an_epoch_in_any_order_of_asking(count, batch_size, se
     assert [Order(count, batch_size, seed, True).draws(step) for step in reversed(steps)] == drawn[::-1]
 
 
+def test_copies_of_a_small_source_in_one_step_get_keys_of_their_own():
+    draws = Order(22, 16, 0, True, [(2, 1.0), (20, 1.0)]).draws(1)
+    assert len({draw.index for draw in draws}) < len({draw.key for draw in draws}) == 16
+
+
 def test_epochs_and_seeds_shuffle_differently():
     orders = [[draw.index for draw in Order(30, 30, seed, True).draws(step)] for seed in (0, 1) for step in (1, 2)]
     assert len({tuple(order) for order in [*orders, range(30)]}) == 5

@@ -7,11 +7,14 @@ import torch
 
 import isotrain
 from isotrain.commands.trained import Trained, evaluate, export
+from isotrain.engine.engine import Engine
 from tests import reference
 from tests.gpu.jobs import CARDS, MODELS, TASKS
 from tests.parallel.test_layouts import layout
 from tests.ranks import SIMULATED, on_ranks
+from tests.run.test_surroundings import fail_then_finish
 from tests.running import lines, losses, start, train_until, verify_each
+from tests.tasks.test_probes import FAULTS, assert_is_caught
 
 OFFLOADED = "memory.offload=cpu", "runtime.micro_batch_tokens=60"
 WAYS = {
@@ -79,6 +82,18 @@ def test_in_fp32_a_gpu_gives_the_gradients_of_a_cpu(name, jobs):
     (loss, gradients), (expected_loss, expected) = gradients_on("cuda", config), gradients_on("cpu", config)
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     reference.assert_same_gradients(gradients, expected)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_probe_and_verify_catch_a_planted_fault(name, jobs):
+    assert_is_caught(jobs(name), FAULTS[name])
+
+
+def test_an_error_in_a_pass_saves_offloaded_state(jobs):
+    unbroken, config = (jobs("gpt2", *OFFLOADED, *SHORT_RUN) for _ in range(2))
+    isotrain.train(unbroken)
+    assert fail_then_finish(config, Engine, "backward", 3) == [2]
+    assert losses(config.output) == same_losses(unbroken)
 
 
 def verify_and_resume(to_verify, unbroken, stopped):

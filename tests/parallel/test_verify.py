@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import isotrain
 from isotrain import UserError
 from isotrain.commands import verify
 from isotrain.parallel.sharding import Sharding
+from isotrain.tasks import probing
 from isotrain.tasks.text import module
 from tests.parallel.test_layouts import layout
 from tests.ranks import on_ranks
@@ -20,6 +23,7 @@ def wrong_names(verdict):
 def with_a_loss_scaled_by_the_group(config):
     right = module.summed_loss
     module.summed_loss = lambda *arguments: 2 * right(*arguments)
+    probing._difference = lambda *_: None  # or the probe would leave the fast path
     return isotrain.verify(config)
 
 
@@ -27,6 +31,35 @@ def test_a_loss_scaled_by_the_group_size(tiny, tmp_path):
     verdict = on_ranks(2, with_a_loss_scaled_by_the_group, configure(tmp_path, tiny(), layout(2, 2)))[0]
     assert not verdict.passed and len(wrong_names(verdict)) == len(verdict.gradients)
     assert "FAIL" in str(verdict) and "WRONG" in str(verdict) and "network.model." in str(verdict)
+
+
+def with_a_scaled_gradient(config, name, factor):
+    """In the layout alone, and not in the plain process."""
+    start_engine = verify.start_engine
+
+    def start_with_fault(*arguments, **options):
+        engine = start_engine(*arguments, **options)
+        right = engine.backward
+
+        def backward(*work):
+            loss = right(*work)
+            engine.model.get_parameter(name).grad.mul_(factor)
+            return loss
+
+        engine.backward = backward
+        return engine
+
+    with mock.patch.object(verify, "start_engine", start_with_fault):
+        return isotrain.verify(config, steps=1)
+
+
+def test_the_bound_follows_the_stock_models_rounding_and_is_named(tiny, tmp_path, monkeypatch):
+    config, name = configure(tmp_path, tiny()), "network.model.layers.1.mlp.up_proj.weight"
+    assert "bounds: fixed for 20\n" in str(isotrain.verify(config))
+    monkeypatch.setattr(verify, "GRADIENT_TOLERANCE", 1e-9)
+    verdict = isotrain.verify(config)
+    assert verdict.passed and "bounds: 3 times the stock model's rounding for 20\n" in str(verdict)
+    assert wrong_names(with_a_scaled_gradient(config, name, 1.0001)) == {name}
 
 
 class KeepsItsOwnGradient:

@@ -102,10 +102,11 @@ def test_the_report_is_refreshed_at_each_evaluation_and_can_be_rebuilt(job_of, c
     assert status == 2 and "not a run folder" in errors
 
 
-def test_a_report_that_fails_costs_only_a_warning(tiny, tmp_path, capsys):
-    (tmp_path / "run/.report.html.partial").mkdir(parents=True)
+def test_a_report_that_fails_costs_only_a_warning(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(RunFolder, "write_report", lambda *_: 1 / 0)
     assert isotrain.train(configure(tmp_path, tiny()))["status"] == "finished"
-    assert capsys.readouterr().err.count("The report can't be written") == 1
+    said = capsys.readouterr().err
+    assert said.count("report.html can't be written") == 1 and "The report is" not in said
 
 
 def test_a_sample_names_no_file_outside_the_run(tmp_path):

@@ -104,7 +104,7 @@ def is_cached(key: str) -> bool:
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _checked_notes(folder: Path) -> dict[str, Any] | None:

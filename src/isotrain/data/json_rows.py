@@ -121,9 +121,9 @@ class _Scanner:
             self._advance(end)
             return _within_depth(value)
         except (ValueError, RecursionError) as error:
-            if (at := getattr(error, "pos", 0)) > len(self.text) - 16 or str(error).startswith("Unterminated"):
+            if getattr(error, "pos", -16) + 16 > len(self.text) or str(error).startswith("Unterminated"):
                 return ...
-            raise self.error(_problem(error), at) from None
+            raise self.error(_problem(error), getattr(error, "pos", 0)) from None
 
     def _wrapper_opening(self) -> int:
         """Where the rows begin, if this is a large object around them."""

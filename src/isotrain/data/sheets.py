@@ -73,10 +73,8 @@ def read_csv(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[
     if delimiter == "\t" and not top[above].startswith('"') and _has_bare_quotes(path, dialect, above, width):
         options["quoting"] = csv.QUOTE_NONE
     fence = ["```"] if top[0].startswith("```") else None
-    numbered = (
-        (line, cells) for line, cells in _cells(path, lines(path, dialect.encoding), above, **options) if cells != fence
-    )
-    yield from _under_header(str(path), "line", numbered, wanted)
+    numbered = _cells(path, lines(path, dialect.encoding), above, **options)
+    yield from _under_header(str(path), "line", ((line, cells) for line, cells in numbered if cells != fence), wanted)
 
 
 def _cells(path: Path, text: Iterable[str], above: int, **options: Any) -> Numbered:

@@ -3,7 +3,6 @@
 import codecs
 import io
 import json
-import math
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -50,9 +49,10 @@ def pieces(path: Path, looks_ahead: bool = True) -> Iterator[bytes]:
 
 
 def texts(path: Path, encoding: str | None) -> Iterator[str]:
-    """The file's text in pieces. A byte-order mark counts above `encoding`."""
-    marked = json.detect_encoding(first := next(content := pieces(path), b""))
-    name = marked if encoding is None or marked in ("utf-8-sig", "utf-16", "utf-32") else encoding
+    """The file's text in pieces. A byte-order mark, or a start that is clearly UTF-8, counts above `encoding`."""
+    found = json.detect_encoding(first := next(content := pieces(path), b""))
+    is_utf8 = not first.isascii() and "\N{REPLACEMENT CHARACTER}" not in codecs.utf_8_decode(first, "replace")[0]
+    name = found if encoding is None or is_utf8 or found in ("utf-8-sig", "utf-16", "utf-32") else encoding
     decoder, line, is_ascii = codecs.getincrementaldecoder(name)(), 1, True
     for piece in chain([first], content, [b""]):
         try:
@@ -72,7 +72,7 @@ def texts(path: Path, encoding: str | None) -> Iterator[str]:
 
 def _is_cp1252(sample: bytes) -> bool:
     # Another script shows as whole words of accented letters. Without those, any oddness is the text's own.
-    threshold = 0.2 if re.search(rb"(?:([\x81-\xff])(?!\1)){4}", sample) else math.inf
+    threshold = 0.2 if re.search(rb"(?:([\x81-\xff])(?!\1)){4}", sample) else float("inf")
     return bool(charset_normalizer.from_bytes(sample, threshold=threshold, cp_isolation=["cp1252"]))
 
 

@@ -20,7 +20,8 @@ class Difference:
         return self.error <= self.allowed
 
     def __str__(self) -> str:
-        return f"  {'ok' if self.passed else 'WRONG':<6}{self.error:9.2e} (allowed {self.allowed:.1e}, {self.bound})  {self.name}"
+        mark = "ok" if self.passed else "WRONG"
+        return f"  {mark:<6}{self.error:9.2e} (allowed {self.allowed:.1e}, {self.bound})  {self.name}"
 
 
 @dataclass(frozen=True)

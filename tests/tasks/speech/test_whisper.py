@@ -15,6 +15,7 @@ from isotrain.commands.plan import plan
 from isotrain.tasks import builtin_task
 from isotrain.tasks.speech.scoring import error_counts
 from tests import reference
+from tests.gpu.jobs import Jobs
 from tests.parallel.test_layouts import layout
 from tests.ranks import Ranks, on_ranks, wait_until
 from tests.running import assert_same_run, job_file, lines, own_gradients, start, steps_done, verify_each
@@ -170,3 +171,12 @@ def test_the_digits_in_stock_transformers(shared_data, tmp_path):
         rates["before" if options else "after"] = errors / len(tests)
     print(f"WER {rates}, after {sum(line['seconds'] for line in lines(tmp_path)):.0f} s of steps")
     assert rates["after"] <= 0.03 < rates["before"]
+
+
+@pytest.mark.parametrize("name", ["speech", "whisper"])
+def test_an_option_of_one_call_does_not_reach_the_next(name, tiny, tmp_path_factory):
+    jobs = Jobs(tiny, tmp_path_factory)
+    isotrain.train(config := jobs(name, "runtime.device=cpu", "data.validation=null", "train.steps=1"))
+    transcribe, recording = isotrain.load_model(config.output), str(jobs.prompt(config))
+    whole = transcribe(recording)
+    assert len(transcribe(recording, max_new_tokens=1)) < len(whole) and transcribe(recording) == whole

@@ -56,7 +56,7 @@ def test_long_samples_attend_in_stretches(family, tiny, tmp_path, monkeypatch):
     rng = random.Random(0)
     rows = [{"prompt": "a", "completion": " " + sentence(rng, words)} for words in (390, 7, 510)]
     assert_equals_stock(tiny(family, max_position_embeddings=600), tmp_path, rows=rows)
-    assert set(lengths) == {392, 512}
+    assert set(lengths) == {causal.SHORTEST, 392, 512}  # the first is the probe's
 
 
 def test_short_samples_weigh_by_their_targets(tiny, tmp_path):

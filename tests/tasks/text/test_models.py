@@ -18,7 +18,7 @@ from isotrain.tasks.builtin import Decoding
 from tests import reference
 from tests.running import configure, first_step, losses, start
 from tests.tasks.text.test_targets import CHATML, conversation
-from tests.tiny import FAMILIES, make_rows
+from tests.tiny import FAMILIES, make_rows, make_tokenizer
 
 IDS = torch.tensor([[5, 260, 270, 33, 280, 7, 290, 261, 0]])
 QUICK = "train.steps=3", "optimizer.lr=1e-2"
@@ -239,3 +239,24 @@ def test_a_folder_without_a_tokenizer(tiny, tmp_path):
     with pytest.raises(UserError, match="can't load a tokenizer"):
         start(configure(tmp_path, str(folder)))
     assert start(configure(tmp_path, str(folder), f"model.tokenizer={tiny()}"))[0].model.fast
+
+
+@pytest.mark.parametrize("settings", [[], ["model.lora={}"]])
+def test_new_tokens_in_a_padded_vocabulary_start_at_the_mean(settings, tiny, tmp_path):
+    known = len(make_tokenizer())
+    base = tiny("qwen2", vocab_size=known + 9)
+    stock = reference.load_stock(base)
+    engine, _ = start(configure(tmp_path, base, "model.new_tokens=[<a>, <b>]", *settings))
+    new = range(len(AutoTokenizer.from_pretrained(base)), len(engine.task.tokenizer))
+    network, hidden = engine.model.network, torch.randn(24)
+    mean = stock.get_input_embeddings().weight[: new.start].mean(0)
+    torch.testing.assert_close(network.get_input_embeddings()(torch.tensor(new)), mean.expand(2, -1))
+    mean = stock.get_output_embeddings()(hidden)[: new.start].mean()
+    torch.testing.assert_close(network.get_output_embeddings()(hidden)[list(new)], mean.expand(2))
+
+
+def test_an_adapter_cannot_start_from_weights_that_its_export_would_lack(tiny, tmp_path):
+    frozen = "model.freeze=['*_proj']"
+    isotrain.train(first := configure(tmp_path / "a", tiny(), frozen, "train.steps=1"))
+    with pytest.raises(UserError, match=r"model\.start_from: .* would export only its adapter"):
+        isotrain.train(configure(tmp_path / "b", tiny(), "model.lora={}", f"model.start_from={first.output}"))

@@ -76,8 +76,9 @@ class CachedExamples(TextExamples):
 
     def __init__(self, reading: Reading, schemas: Mapping[Part, Schema], encoder: Encoder) -> None:
         settings, parts, split = encoder.settings, list(schemas), reading.split
-        recipe = [_ENCODING_VERSION, settings.max_length, settings.overlong, settings.train_on_prompt, reading.recipe]
-        recipe.append(settings.date if prints_date(encoder.tokenizer) else None)
+        date = settings.date if prints_date(encoder.tokenizer) else None
+        choices = [settings.max_length, settings.overlong, settings.train_on_prompt, date]
+        recipe = [_ENCODING_VERSION, choices, reading.recipe]
         key = content_key(recipe, encoder.vocabulary, fingerprint(encoder.tokenizer), [part.digest for part in parts])
         kind = schemas[parts[0]].kind
 

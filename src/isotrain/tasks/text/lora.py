@@ -106,9 +106,8 @@ def start_trained_tokens_at_mean(network: Any, new_tokens: range) -> None:
     for layer in network.modules():
         if isinstance(layer, TrainableTokensLayer) and "default" in layer.trainable_tokens_delta:
             rows = [row for row, token in enumerate(layer.token_indices["default"]) if token in new_tokens]
-            layer.trainable_tokens_delta["default"].data[rows] = layer.base_layer.weight.data[: new_tokens.start].mean(
-                0
-            )
+            mean = layer.base_layer.weight.data[: new_tokens.start].mean(0)
+            layer.trainable_tokens_delta["default"].data[rows] = mean
 
 
 def _is_matrix(module: torch.nn.Module) -> bool:

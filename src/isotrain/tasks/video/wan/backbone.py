@@ -21,6 +21,11 @@ from isotrain.tasks.video.wan.pipeline import WEIGHTS, Pipeline
 _CAPTION_POSITIONS = 512
 
 
+def merge_padding(network: Any, merges: bool) -> None:
+    """A caption's padding is one key many times over, so one key that counts that much does the same, and sooner."""
+    network.merges_padding = merges
+
+
 class WanBackbone(Backbone):
     weights_file = f"transformer/{WEIGHTS}"
 
@@ -43,9 +48,7 @@ class WanBackbone(Backbone):
         except (ValueError, TypeError, RuntimeError, ZeroDivisionError) as error:
             raise UserError(f"model.overrides: Wan can't be built so: {brief(error)}") from None
         network.rope.float()
-        # The padding is one key many times over, so one that counts that much does the same. That is quicker; and the
-        # rounding in a sum over hundreds of equal keys moves the gradients of queries and keys by 1e-4.
-        network.merges_padding = False
+        merge_padding(network, False)
         network.sequence_group = network.caption_bias = None
         for block in network.blocks:  # the mask, which the stock block leaves empty
             block.attn2.register_forward_pre_hook(lambda _, given: (*given[:2], network.caption_bias, *given[3:]))

@@ -26,7 +26,7 @@ from isotrain.tasks.video.module import Clip, Denoiser
 from isotrain.tasks.video.setup import Setup
 from isotrain.tasks.video.task import VideoTask
 from isotrain.tasks.video.wan import adapter
-from isotrain.tasks.video.wan.backbone import WanBackbone, WanDenoiser
+from isotrain.tasks.video.wan.backbone import WanBackbone, WanDenoiser, merge_padding
 from isotrain.tasks.video.wan.pipeline import INDEX, Pipeline
 from isotrain.tasks.video.wan.splitting import split
 from isotrain.terminal import log
@@ -74,7 +74,7 @@ class WanTask(VideoTask):
 
     def skeleton(self) -> Denoiser:
         model = super().skeleton()
-        model.network.merges_padding = self._obstacle() is None
+        merge_padding(model.network, self._obstacle() is None)
         return model
 
     def _obstacle(self) -> str | None:
@@ -85,7 +85,7 @@ class WanTask(VideoTask):
         reason = self._obstacle()
         for dtype in precisions:
             reason = reason or training_fault(partial(self._probe, model, rehearse, dtype), dtype)
-        model.network.merges_padding = reason is None
+        merge_padding(model.network, reason is None)
         if reason is None:
             return {"path": "fast"}
         log.info(f"Plain path: attention to each place of the captions' padding, because {reason}.")
@@ -97,7 +97,7 @@ class WanTask(VideoTask):
         latent = torch.randn(self.setup.compressor.latent_shape(shape), generator=generator)
         caption = torch.randn(min(3, backbone.longest_caption), backbone.config.caption_channels, generator=generator)
         batch, draws = [Clip(Query(latent, 500, caption, None, shape, _FPS), latent, -latent)], [Draw(0, 0)]
-        model.network.merges_padding = fast
+        merge_padding(model.network, fast)
         if not rehearse.will_train:
             return {"loss": rehearse(batch, draws, dtype)["loss"]}
         return rehearse.gradients([(batch, draws)], dtype, {})

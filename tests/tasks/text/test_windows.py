@@ -1,0 +1,46 @@
+"""A long text is tokenised a window at a time."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+import isotrain
+from isotrain.tasks import builtin_task
+from isotrain.tasks.text import windows
+from tests.ranks import on_ranks
+from tests.running import configure
+from tests.tiny import make_rows, make_tokenizer, sentence
+
+
+@pytest.mark.parametrize("bos", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_tokens_are_those_of_the_whole_text(seed, bos, monkeypatch):
+    monkeypatch.setattr(windows, "_WINDOW_CHARACTERS", 3000)
+    rng, tokenizer = random.Random(seed), make_tokenizer(bos)
+    odd = ["\n" * 4001, " " * 3500, "the" * 2500, "你好🙂" * 400, "<eos>", "é"]
+    text = "".join(sentence(rng, rng.randint(1, 900)) + rng.choice(odd) for _ in range(20))
+    expected = tokenizer(text, return_offsets_mapping=True)
+    _, (ids, ends) = windows.tokenise(tokenizer, ["a cat", text], special_tokens=True)
+    assert ids.tolist() == expected["input_ids"]
+    assert ends.tolist() == [end for _, end in expected["offset_mapping"]]
+
+
+def growth_in_tokenising(config):
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    task = builtin_task(config)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    assert task.examples("train").rows.kept == 2
+    return resident("VmHWM") - before
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's count of the peak")
+def test_a_huge_row_stays_within_the_forecast(tiny, tmp_path):
+    """In one piece, this row takes the tokenizer about 400 MiB."""
+    rows = [{"prompt": sentence(random.Random(0), 600_000), "completion": " cat"}, *make_rows(2)]
+    [growth] = on_ranks(1, growth_in_tokenising, config := configure(tmp_path, tiny(), rows=rows))
+    assert growth < 80 * 2**20 and isotrain.plan(config)["fits"]

@@ -1,0 +1,64 @@
+"""Every benchmark script still runs, at a tiny size. Its figures mean nothing here."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.footage import save_text_encoder
+from tests.sounds import sound, write_wav
+from tests.tiny import make_rows, save_model, write_jsonl
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+SPEED = f"speed.py . --peers {sys.executable} --rounds 1"
+#: Each command, and what it must print.
+RUNS = {
+    "saving.py": r"\| trainer \| \d.*\n\| isotrain \| \d",
+    "sharded_memory.py": r"a sequence group of 2 \| -?\d",
+    "flatness.py": r"Ten times the batch \| \d",
+    "preparing.py": r"\| 100 \| -?\d",
+    "memory_cap.py text/summaries/train.jsonl --steps 2 --caps 1.5": r"1\.5, evicted \| micro-batches",
+    "memory_large.py --tokens 16": r"Step 3 repeated exactly",
+    "memory_forecast.py . --only SmolLM2": r"\| SmolLM2 \| \d",
+    "wan_sizes.py": r"\| tiny \| all \| 8 of 80 GiB \| \d",
+    "deepspeed_parity.py --ours-only --configs 'stage 1, no scheduler'": r"the last rate is 0\.003",
+    "speech_speed.py speech/digits/train.jsonl --steps 2 --batch 1 --micro 1": r"With padding, the losses differ by",
+    f"{SPEED} --cases summaries --settings 'trainer --micro 2'": r"\| summaries \| trainer --micro 2 \| \d",
+    f"{SPEED} --cases stdit3 speech --settings 'loop --micro 2' --search-only": r"stdit3 \| loop.*\n\| speech \| loop",
+    f"{SPEED} --cases whisper --settings 'whisper --micro 1' --search-only": r"\| whisper \| whisper",
+}
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    save_model("llama", folder / "language", max_position_embeddings=2048)
+    save_text_encoder("t5", folder / "t5")
+    (folder / "text/summaries").mkdir(parents=True)
+    rows = [{"prompt": row["prompt"], "label": row["completion"]} for row in make_rows(100)]
+    write_jsonl(folder / "text/summaries/train.jsonl", rows)
+    for name in ("digits", "sentences"):
+        (folder / "speech" / name).mkdir(parents=True)
+        write_wav(folder / "speech" / name / "a.wav", sound(0.5))
+        write_jsonl(folder / "speech" / name / "train.jsonl", [{"source": "a.wav", "target": "the cat"}] * 24)
+    return folder
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+@pytest.mark.parametrize("line", RUNS, ids=lambda line: line.replace(SPEED, "speed.py")[:30])
+def test_a_script_runs(line, inputs):
+    script, *arguments = shlex.split(line)
+    command, environment = [sys.executable, BENCHMARKS / script, *arguments], {"BENCHMARK_TINY": str(inputs)}
+    result = subprocess.run(command, cwd=inputs, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0 and re.search(RUNS[line], result.stdout), result.stdout + result.stderr
+
+
+def test_no_script_is_left_out():
+    """Those scripts start the peers."""
+    scripts = {path.name for path in BENCHMARKS.glob("*.py") if "__main__" in path.read_text()}
+    peers = {"text_peer.py", "loop_peer.py", "speech_peer.py", "whisper_peer.py"}
+    assert scripts - peers == {line.split()[0] for line in RUNS}
