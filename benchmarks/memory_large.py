@@ -16,7 +16,7 @@ from measure import sized
 from safetensors import safe_open
 
 CAP = 3 * 2**30
-SMALL = "model.overrides={hidden_size: 32, word_embed_proj_dim: 32, ffn_dim: 48, num_hidden_layers: 2, vocab_size: 300}"
+SMALL = "model.overrides={hidden_size: 24, word_embed_proj_dim: 24, ffn_dim: 48, num_hidden_layers: 2, vocab_size: 300}"
 
 
 def run(name: str, command: list[str], kill_when: Callable[[], bool] | None = None) -> None:

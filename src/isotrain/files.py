@@ -1,5 +1,6 @@
 """Writes files and folders so that a kill, a crash or a full disk leaves none half-written."""
 
+import hashlib
 import os
 import shutil
 import uuid
@@ -7,17 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import xxhash
+
 
 @contextmanager
 def atomic_write(target: Path, partial: Path | None = None, synced: bool = True) -> Iterator[Path]:
     """Yields a path at which to make a file or a folder. Only once that is whole does it become `target`.
 
-    A symlink stays, and what it points to is written. A folder can't take the place of one that holds anything.
+    A symlink at `target` is replaced, since a stranger's may point anywhere. To follow one, resolve it first.
+    A folder can't take the place of one that holds anything.
     What a killed attempt left at `partial` is removed, so writers that hold no lock pass `unique_partial(target)`.
     """
-    target = target.resolve()
     partial = partial or target.with_name(f".{target.name}.partial")
-    target.parent.mkdir(parents=True, exist_ok=True)
+    target.parent.resolve().mkdir(parents=True, exist_ok=True)
     remove(partial)
     try:
         yield partial
@@ -33,7 +36,7 @@ def atomic_write(target: Path, partial: Path | None = None, synced: bool = True)
 
 def unique_partial(target: Path) -> Path:
     """It has the target's ending, by which some writers choose their format."""
-    return target.resolve().with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")
+    return target.with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")
 
 
 def remove(path: Path) -> None:
@@ -50,6 +53,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def nearest_existing(path: Path) -> Path:

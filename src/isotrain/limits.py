@@ -9,3 +9,5 @@ CONFIG_BYTES, CONFIG_DEPTH, CONFIG_VALUES = 2**20, 32, 10_000
 MEDIA_SECONDS = 6 * 3600
 SAMPLE_RATE = 768_000
 FRAME_PIXELS = 2**27
+#: The bytes of each Parquet row that don't count as expansion.
+REPEATED = 2**12

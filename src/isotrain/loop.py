@@ -14,7 +14,7 @@ from isotrain.parallel.signals import StopRequest
 from isotrain.run.folder import UNEVALUATED
 from isotrain.run.profile import Profiler
 from isotrain.run.record import Record
-from isotrain.terminal import working
+from isotrain.terminal import log, working
 
 
 @dataclass
@@ -54,6 +54,9 @@ class Loop:
                 self.saver.save(last=bool(stopping) or step == steps)
             if stopping and step < steps:
                 return
+        if self.record.best_step is not None and not self.engine.world.on_main(self.record.folder.has_model):
+            log.warning(f"The best model, of step {self.record.best_step}, was deleted. The last one takes its place.")
+            self.record.summary["best_step"] = None
         if self.record.best_step is None:
             with self.updater.averaged():
                 self.export(steps)

@@ -109,7 +109,8 @@ def test_a_warm_start_decodes_only_the_top_of_a_file(tiny, tmp_path, monkeypatch
     assert 0 < sum(sizes) < (tmp_path / "train.jsonl").stat().st_size / 10
 
 
-DATED = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
+DATED = "\n{% if strftime_now is defined %}{% set today = strftime_now('%d %b %Y') %}{{ today }}{% endif %}"
+DATED += "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
 
 
 def test_a_template_that_prints_the_date_resumes_on_any_day(tiny, tmp_path, monkeypatch):
@@ -125,8 +126,8 @@ def test_a_template_that_prints_the_date_resumes_on_any_day(tiny, tmp_path, monk
     on(2)
     isotrain.train(config)
     assert_same_run(config.output, unbroken.output)
-    assert texts(examples_of(isotrain.load_config(Path(config.output, "config.yaml"))))[0].startswith("01 May 2031")
-    assert texts(examples_of(config))[0].startswith("02 May 2031")
+    assert texts(examples_of(isotrain.load_config(Path(config.output, "config.yaml"))))[0].startswith("\n01 May 2031")
+    assert texts(examples_of(config))[0].startswith("\n02 May 2031")
 
 
 def test_a_forecast_is_traced_again_after_code_or_a_library_has_changed(tiny, tmp_path, monkeypatch):

@@ -142,6 +142,36 @@ def test_a_first_line_that_fits_a_schema_is_the_header(table, tmp_path):
     assert as_a_run_reads(path) == [dict(zip(table[0], cells, strict=True)) for cells in table[1:]]
 
 
+@pytest.mark.parametrize("title", ["# exported with id, text, and labels\n", "Text\n", "Text,\n", "Text\n\n"])
+def test_a_title_with_a_known_word_is_no_header(title, tmp_path):
+    path = store(tmp_path / "a.csv", f"{title}prompt,completion\na,b\n".encode())
+    assert as_a_run_reads(path) == [{"prompt": "a", "completion": "b"}]
+
+
+def test_rows_that_look_like_wrappers(tmp_path):
+    chat = '{"messages": [\n {"role": "user", "content": "a"}\n]}\n'
+    assert len(as_a_run_reads(store(tmp_path / "a.jsonl", 2 * chat.encode()))) == 2
+    long = {"examples": [{"prompt": "a" * 999, "label": "b"}] * 800, "prompt": "c", "label": "d"}
+    assert (
+        read(store(tmp_path / "a.jsonl", f"{json.dumps(long)}\n".encode() * 2)) == [{"prompt": "c", "label": "d"}] * 2
+    )
+
+
+def test_ordinary_arrow_data_is_no_bomb(tmp_path):
+    table = pa.table({"prompt": pa.array([f"{number:0200}" for number in range(30_000)], pa.string_view())})
+    with pa.ipc.new_file(tmp_path / "a.feather", table.schema) as writer:
+        writer.write_table(table)
+    pq.write_table(
+        pa.table({"prompt": ["a system prompt " * 200] * 50_000, "label": range(50_000)}),
+        tmp_path / "a.parquet",
+        compression="zstd",
+    )
+    assert [sum(1 for _ in read_file(tmp_path / f"a.{kind}", WANTED)) for kind in ("feather", "parquet")] == [
+        30_000,
+        50_000,
+    ]
+
+
 def test_a_known_word_inside_a_table_is_no_header(tmp_path):
     path = store(tmp_path / "a.csv", b"English,French\nhouse,maison\ndog,chien\ntext,texte\ncat,chat\n")
     reading = Reading(load_config({"data": {"train": str(path)}}), "train", FIELDS, SCHEMA_NEEDS)
@@ -162,6 +192,7 @@ def test_rows_in_a_wrapper_have_no_limit_in_all(indent, tmp_path, monkeypatch):
     ("encoding", "text"),
     [
         ("cp1251", "Привет, как дела? Сегодня хорошая погода."),
+        ("cp1251", "A long English sentence about the weather, and then: Доброе утро"),
         ("gbk", "你好。今天天气很好。我们去公园散步吧。"),
         ("shift_jis", "こんにちは。今日はいい天気ですね。"),
     ],
@@ -181,9 +212,15 @@ def test_a_file_of_two_encodings_is_refused(encodings, between, tmp_path):
         read(store(tmp_path / "a.csv", b"prompt,label\n" + first + b"a,b\n" * between + last))
 
 
-def test_a_named_encoding_does_not_garble_a_file_in_utf_8(tmp_path):
-    path = store(tmp_path / "a.csv", "prompt,label\nПривет,мир\n".encode())  # noqa: RUF001
-    assert as_a_run_reads(path, "data.encoding=cp1251") == [{"prompt": "Привет", "label": "мир"}]
+def test_symbols_are_no_other_script(tmp_path):
+    text = "Price 5€ ©®™° ±½¼¾, “créée”… «¡¿Él?!» óþýður"
+    assert read(store(tmp_path / "a.csv", f'prompt,label\na,"{text}"'.encode("cp1252")))[0]["label"] == text
+
+
+@pytest.mark.parametrize("above", [0, 20_000])
+def test_a_named_encoding_does_not_garble_a_file_in_utf_8(above, tmp_path):
+    path = store(tmp_path / "a.csv", b"prompt,label\n" + b"a,b\n" * above + "Привет,мир".encode())
+    assert as_a_run_reads(path, "data.encoding=cp1251")[-1] == {"prompt": "Привет", "label": "мир"}
 
 
 CLEAN = [{"prompt": "café, 1", "label": 'a "b"\nc'}] * 3

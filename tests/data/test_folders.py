@@ -15,7 +15,7 @@ from tests.tiny import make_rows, write_jsonl
     ("read", "left_out"),
     [
         (["contracts.jsonl", "licenses.jsonl", "license_plates.jsonl", "readme_summaries.jsonl"], ["README.md"]),
-        (["a.jsonl", "readme.jsonl"], ["LICENSE", "b.pdf", "deeper/c.jsonl"]),
+        (["a.jsonl", "readme.jsonl"], ["LICENSE", "LICENSE-MIT.txt", "README_zh.md", "b.pdf", "deeper/c.jsonl"]),
         (["metadata.jsonl"], ["books.jsonl"]),
         (["train_tickets.jsonl"], ["airlines.jsonl", "buses.jsonl", "test.jsonl"]),
     ],

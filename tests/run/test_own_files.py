@@ -1,6 +1,5 @@
 """We delete and overwrite only what we wrote, wherever a folder lies."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -159,13 +158,26 @@ def test_an_export_that_is_cut_off_never_mixes_two_models(moves, tmp_path, monke
     assert {path.name: path.read_text() for path in folder.glob("[a-z]*")} == dict.fromkeys(["a", "b", "new"], "2")
 
 
+def test_an_edit_deep_in_the_weights_is_kept(run, train):
+    with (weights := run / "model/model.safetensors").open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"mine")
+    train(run, *extended(3))
+    assert weights.with_suffix(".safetensors.yours").read_bytes().endswith(b"mine")
+
+
+def test_a_symlink_in_a_run_folder_is_not_written_through(run, train, tmp_path, call):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    for write in (lambda: call("report", run), lambda: train(run, *extended(3))):
+        (run / "report.html").unlink()
+        (run / "report.html").symlink_to(notes)
+        write()
+        assert notes.read_text() == "mine" and not (run / "report.html").is_symlink()
+
+
 def test_an_atomic_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
-    (target := tmp_path / "a.json").write_text("1")
-    (link := tmp_path / "link").symlink_to(target)
-    with pytest.raises(OSError), atomic_write(link) as partial:
-        partial.write_text("2")
+    (target := tmp_path / "a.txt").write_text("old")
+    with pytest.raises(OSError), atomic_write(target) as partial:
+        partial.write_text("new")
         os.close(-1)
-    assert json.loads(target.read_text()) == 1 and sorted(tmp_path.iterdir()) == [target, link]
-    with atomic_write(link) as partial:
-        partial.write_text("3")
-    assert target.read_text() == "3" and link.is_symlink()
+    assert contents(tmp_path) == {Path("a.txt"): b"old"}

@@ -157,7 +157,7 @@ def test_an_error_on_every_rank_saves_too(job):
 def train_on_a_disk_that_fills(config, unbroken):
     disk = mount_disk(Path(config.output).with_name("disk"), "20m")
     config.output = str(disk / "run")
-    with before_steps({3: lambda: fill(disk), 4: lambda: (disk / "filler").unlink()}):
+    with before_steps({1: lambda: fill(disk), 2: lambda: (disk / "filler").unlink()}):
         assert "resumed_at" not in isotrain.train(config)
     assert_same_run(config.output, unbroken)
 
@@ -194,12 +194,13 @@ def test_a_moved_folder_is_followed_and_its_successor_left_alone(job, unbroken):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells where an open folder is")
-def test_a_deleted_folder_gets_a_successor(job):
-    run = Path((config := job("checkpoint.enabled=false", "data.validation=null")).output)
+def test_a_deleted_folder_gets_a_successor(job, call):
+    """The best model goes with it, since no later evaluation is better at this rate."""
+    run = Path((config := job("checkpoint.enabled=false", "optimizer.lr=1e-30")).output)
     with before_steps({4: lambda: shutil.rmtree(run)}):
         isotrain.train(config)
     [rescued] = run.parent.glob("run.rescued-*")
-    assert (rescued / "model/model.safetensors").is_file()
+    assert call("generate", rescued, "the cat", "--max-new-tokens", 2)[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,24 @@ from tests.gpu.jobs import Jobs
 from tests.parallel.test_verify import wrong_names
 
 
+def steeper(loss):
+    """The same value, with a gradient that is 2% too large."""
+    return 1.02 * loss - 0.02 * loss.detach()
+
+
 def with_a_wrong_backward_pass(owner):
     right = owner.summed_loss
+    return mock.patch.object(owner, "summed_loss", lambda *arguments: steeper(right(*arguments)))
+
+
+def with_a_wrong_backward_pass_while_frozen():
+    right = text_module.chunked_score
 
     def wrong(*arguments):
-        loss = right(*arguments)
-        return 1.02 * loss - 0.02 * loss.detach()
+        losses, hits = right(*arguments)
+        return steeper(losses), hits
 
-    return mock.patch.object(owner, "summed_loss", wrong)
+    return mock.patch.object(text_module, "chunked_score", wrong)
 
 
 def with_the_merged_padding_counted_once():
@@ -36,7 +46,7 @@ def with_the_merged_padding_counted_once():
 
 FAULTS = {
     "gpt2": lambda: with_a_wrong_backward_pass(text_module),
-    "speech": lambda: with_a_wrong_backward_pass(text_module),
+    "speech": with_a_wrong_backward_pass_while_frozen,
     "whisper": lambda: with_a_wrong_backward_pass(whisper_module),
     "wan": with_the_merged_padding_counted_once,
 }

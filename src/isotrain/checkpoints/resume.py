@@ -124,6 +124,8 @@ def check_same_run(config: Config, steps: int, data: Mapping[str, Any], earlier:
     if not changes:
         return
     ways = [f"To extend it, add checkpoint.extend=true. {_schedule_change(config, steps, earlier)}"] if longer else []
+    if config.data.date and not earlier.config.data.date:
+        ways += ["The chat template prints the date. To resume, set data.date to the day the data was first prepared."]
     ways += ["To start afresh, choose another output."]
     ways += (
         [f"To start there from this run's weights, also add model.start_from={checkpoint.path}"] if checkpoint else []

@@ -40,4 +40,5 @@ def check_room(state: State, folder: RunFolder, steps_left: int, validates: bool
                 f"output: {path} needs {totals[disk]:,} bytes{share}, but its disk has {free:,} free. "
                 "Make room, choose another folder, or lower checkpoint.keep."
             )
-    return totals[disk_of[folder.path]]
+    next_needs = [(folder.model, model), (folder.path, needs[folder.path]), (folder.checkpoints, checkpoint)]
+    return sum(size for path, size in next_needs if disk_of[path] == disk_of[folder.path])

@@ -156,6 +156,8 @@ class Saver:
 
         def publish(files: dict[str, Any]) -> None:
             with _explaining_failure(target, needed):
+                for name in files:  # another host may still see a moved folder under its old name
+                    (partial / name).stat()
                 (partial / STATE).write_text(scalars, encoding="utf-8")
                 write_manifest(partial, files | {name: describe_file(partial / name) for name in (STATE, METADATA)})
                 self.folder.sync_lines()

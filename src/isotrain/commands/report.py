@@ -12,7 +12,7 @@ from isotrain.run.report import Run, render
 def report(paths: Sequence[Path], target: Path | None) -> Path:
     folders = list(map(RunFolder, paths))
     runs = [Run(folder, folder.read_config([]), folder.read_summary()) for folder in folders]
-    target = target or (folders[0].report if len(runs) == 1 else Path("comparison.html"))
+    is_named, target = target is not None, target or (folders[0].report if len(runs) == 1 else Path("comparison.html"))
     if target.suffix != ".html":
         raise UserError(f"--out: expected a name that ends in .html, got {target}")
     try:
@@ -21,7 +21,8 @@ def report(paths: Sequence[Path], target: Path | None) -> Path:
         names = ", ".join(map(str, paths))
         raise UserError(f"{names}: the records aren't as isotrain wrote them ({brief(error)})") from None
     try:
-        with atomic_write(target, unique_partial(target)) as partial:
+        place = target.resolve() if is_named else target
+        with atomic_write(place, unique_partial(place)) as partial:
             partial.write_bytes(b"".join(page))
     except OSError as error:
         raise UserError(f"can't write {target}: {error.strerror}; --out names another file") from None

@@ -147,7 +147,10 @@ def _run(loop: Loop, take_up: Callable[[], None]) -> None:
         record.summary |= loop.engine.facts
         world.each(lambda: record.close("finished" if finished else "stopped"))
     if not finished:
-        saved = "which is saved; the same command resumes" if loop.saver.settings.enabled else "without a checkpoint"
+        path = record.folder.path
+        output = "" if path == Path(loop.engine.config.output).expanduser().absolute() else f", with output={path}"
+        saved = f"which is saved; the same command resumes{output}"
+        saved = saved if loop.saver.settings.enabled else "without a checkpoint"
         raise Stopped(f"Stopped after step {record.step}, {saved}.")
 
 

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
 from isotrain.data.examples import RowCounts
 from isotrain.data.hashing import stamp
 from isotrain.errors import UserError
-from isotrain.files import atomic_write, remove, unique_partial
+from isotrain.files import atomic_write, checksum, remove, unique_partial
 from isotrain.terminal import log
 
 Prepare = Callable[[RowCounts], Iterable[pa.RecordBatch]]
@@ -102,11 +101,6 @@ def is_cached(key: str) -> bool:
     return _checked_notes(cache_folder() / key) is not None
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
 def _checked_notes(folder: Path) -> dict[str, Any] | None:
     """None if the entry is absent or damaged."""
     table, checked = folder / _TABLE, folder / _CHECKED
@@ -117,7 +111,7 @@ def _checked_notes(folder: Path) -> dict[str, Any] | None:
         is_large, now = table.stat().st_size > _ALWAYS_CHECKED_BYTES, stamp(table).encode()
         if is_large and checked.is_file() and checked.read_bytes() == now:
             return notes
-        if _checksum(table) != notes["checksum"]:
+        if checksum(table) != notes["checksum"]:
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -150,5 +144,5 @@ def _write(folder: Path, schema: pa.Schema, prepare: Prepare) -> None:
                     flat = values.flatten() if pa.types.is_nested(values.type) else values
                     column.update(np.ascontiguousarray(flat.to_numpy(zero_copy_only=False)).data)
         digest = content_key([column.hexdigest() for column in hashes])
-        notes = {"rows": vars(counts), "digest": digest, "checksum": _checksum(partial / _TABLE)}
+        notes = {"rows": vars(counts), "digest": digest, "checksum": checksum(partial / _TABLE)}
         (partial / _NOTES).write_text(json.dumps(notes | {"own_checksum": content_key(folder.name, notes)}))

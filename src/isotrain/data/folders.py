@@ -1,6 +1,7 @@
 """Which files of a data folder are read. Each of the others is named."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from isotrain.terminal import log
 _SPLIT_WORDS = {"train": {"train", "training"}, "validation": {"validation", "valid", "val", "dev", "eval"}}
 _ANY_SPLIT = {"test"}.union(*_SPLIT_WORDS.values())
 # Hidden files, an office's locks, and what `datasets` and the hub put beside the data.
-_NO_DATA = re.compile(r"(?i)\..*|~\$.*|(readme|license)(\.md|\.txt)?|dataset_(info|infos|dict)\.json")
+_NOTES = r"(readme|license)(([-_.].*)?\.md|(-\w+|[_.]\w\w)?\.txt)?"  # also README_zh.md and LICENSE-MIT.txt
+_NO_DATA = re.compile(rf"(?i)\..*|~\$.*|{_NOTES}|dataset_(info|infos|dict)\.json")
 _RUN_FILES = {"config.yaml", "summary.json", "metrics.jsonl", "samples.jsonl", "skipped.jsonl", "train.log"}
 _RUN_FILES |= {"report.html", "trace.json.gz", "model", "checkpoints", "samples", "tensorboard", "wandb"}
 _MOST_NAMED = 30
@@ -79,21 +81,22 @@ def _is_table(path: Path) -> bool:
 
 def without_runs(paths: Iterable[Path]) -> list[Path]:
     """A run folder may lie among the data. What isotrain has written there is no data."""
-    kept, runs = [], set()
+    kept, runs = [], defaultdict(list)
     for path in paths:
         owners = [part.parent for part in (path, *path.parents) if part.name.removesuffix(".damaged") in _RUN_FILES]
         if run := next(filter(_is_run, owners), None):
-            runs.add(run)
+            runs[run].append(path)
         else:
             kept.append(path)
-    for run in sorted(runs):
-        log.info(f"{run}: leaving out the run's own files")
+    for run, own in runs.items():
+        log.info(f"{run}: leaving out the run's own {_names(own, run)}")
     return kept
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / "config.yaml").is_file() and (
-        (folder / "summary.json").is_file() or any(folder.glob("checkpoints/step-*"))
+    summary = folder / "summary.json"
+    return any(folder.glob("checkpoints/step-*/manifest.json")) or (
+        summary.is_file() and b'"frozen_weights"' in summary.read_bytes()
     )
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from isotrain.errors import UserError
 _SPACE = re.compile(r"(?:\s+|```\w*|//[^\r\n]*[\r\n])*+")
 _WRAPPERS = ("data", "rows", "examples", "items")
 _OPENS_ROWS = re.compile(rf'"(?i:{"|".join(_WRAPPERS)})"\s*:\s*\[(?!\])')
-# An array, or an object whose first line ends after its brace, or after its rows have begun.
-_SPANS_LINES = re.compile(rf"\[|\{{\s*[\r\n]|\{{[^\r\n]*{_OPENS_ROWS.pattern}(\s*[\r\n]|[^\r\n]*\Z)")
+# An array, or an object whose first line ends in an open bracket.
+_SPANS_LINES = re.compile(r"\[|\{([^\r\n]*[\[{])?\s*[\r\n]")
 
 
 class _Object(dict[str, Any]):
@@ -53,7 +53,10 @@ def _within_depth(value: Any, depth: int = 1) -> Any:
 
 
 def read_json(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[Row]:
-    if _SPANS_LINES.match((scanner := _Scanner(path, wanted, dialect.encoding)).text):
+    scanner, is_by_line = _Scanner(path, wanted, dialect.encoding), False
+    with suppress(UserError):  # a first line that is too long for a row may be a wrapper around many
+        is_by_line = not _SPANS_LINES.match(scanner.text) and any(lines(path, dialect.encoding))
+    if not is_by_line:
         yield from scanner.rows(in_array=scanner.take("["))
         if scanner.text:
             raise scanner.error("not valid JSON: there is more after the array")
@@ -67,10 +70,9 @@ def read_json(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator
 
 
 def _rows(place: str, record: object, wanted: Collection[str]) -> Iterator[Row]:
-    if not isinstance(record, _Object):
-        yield Row(place, {}, [], f"expected an object with named fields, got {shown(record)}")
-        return
     try:
+        if not isinstance(record, _Object):
+            raise BadRow(f"{place}: expected an object with named fields, got {shown(record)}")
         selected = select(record.names_as_written, wanted, place)
     except BadRow as error:
         yield Row(place, {}, [], str(error).removeprefix(f"{place}: "))
@@ -96,12 +98,12 @@ class _Scanner:
                 return
             place = f"{self._path}, line {self._line}, item {number}"
             while (value := self._whole_value()) is ...:
-                if not in_array and (opening := self._wrapper_opening()):
-                    self._advance(opening)
+                if len(self.text) > limits.ROW_CHARACTERS:
+                    self._enter_wrapper(in_array)
                     yield from self.rows(in_array=True)
                     self.text = '{"data": []' + self.text  # the rest of it is read as a wrapper of no rows
-                elif len(self.text) > limits.ROW_CHARACTERS or not self._read_more():
-                    raise self.error(TOO_LONG if len(self.text) > limits.ROW_CHARACTERS else "not valid JSON: cut off")
+                elif not self._read_more():
+                    raise self.error("not valid JSON: cut off")
             yield from _rows(place, value, self._wanted)
             if in_array and not self.take(",") and not self.text.startswith("]"):
                 raise self.error("not valid JSON: expected , or ]")
@@ -125,12 +127,15 @@ class _Scanner:
                 return ...
             raise self.error(_problem(error), getattr(error, "pos", 0)) from None
 
-    def _wrapper_opening(self) -> int:
-        """Where the rows begin, if this is a large object around them."""
-        for found in _OPENS_ROWS.finditer(self.text) if len(self.text) > 4 * PIECE else ():
+    def _enter_wrapper(self, in_array: bool) -> None:
+        """A value that is too long for a row must be an object around the rows. Go to the first of them."""
+        for found in () if in_array else islice(_OPENS_ROWS.finditer(self.text), 20):
             with suppress(ValueError):
-                return 0 if any(_rows("", parse_json(self.text[: found.end()] + "]}"), self._wanted)) else found.end()
-        return 0
+                if not any(_rows("", parse_json(opening := self.text[: found.end()] + "]}"), self._wanted)):
+                    rest = [self.text[at : at + PIECE] for at in range(found.end(), len(self.text), PIECE)]
+                    self._texts, self.text = chain(rest, self._texts), opening  # in pieces, as it came
+                    return self._advance(len(opening))
+        raise self.error(TOO_LONG)
 
     def _advance(self, length: int) -> None:
         """And past any space. Some text is kept in hand, so that no comment or number is cut in two."""

@@ -1,7 +1,6 @@
 """CSV, TSV and xlsx as rows: the header may stand below a title, and empty rows are no rows."""
 
 import csv
-import math
 import re
 import warnings
 import zipfile
@@ -29,28 +28,26 @@ def _filled(cells: Sequence[Any]) -> list[str]:
     return [name for cell in cells if (name := plain_name(str(cell)))]
 
 
-def _find_header(top: Numbered, wanted: Collection[str], dialect: Dialect) -> tuple[tuple[float, ...], int, int]:
-    """The first row that fits a schema, or else the one with the most known names: its score, number and width."""
-    found, widths = [((-math.inf, 0, 0, -1, 0), 1, 0)], []
-    for number, cells in top:
+def _find_header(top: Numbered, wanted: Collection[str], dialect: Dialect) -> tuple[tuple[int, ...], int, int]:
+    """The first row that fits a schema, or else has the most known names: its score, the rows above, and its width."""
+    rows, found, widths = list(top), [((0, 0, 0, -1, 0), 0, 0)], []
+    for number, cells in rows:
         known = set(names := _filled(cells)).intersection(wanted)
         widths.append(len(names))
-        is_inside_table = len(widths) > 2 and min(widths) == max(widths) > 1
-        if len(known) > 1 or not is_inside_table:  # there, one known word is a value
-            fit = -number if dialect.fits(known) else -math.inf
-            found.append(((fit, len(known), min(2, len(names)), -number, len(cells)), number, len(cells)))
+        width_below = next((len(row) for at, row in rows if at > number and _filled(row)), len(cells))
+        fits = dialect.fits(known) and (len(known) > 1 or (len(cells) == width_below and cells[-1] != ""))  # no title
+        if len(known) > 1 or not (len(widths) > 2 and min(widths) == max(widths) > 1):  # or it is a value in a table
+            rank = fits * (_HEADER_SEARCH_ROWS + 1 - number)
+            found.append(((rank, len(known), min(2, len(names)), -number, len(cells)), number - 1, len(cells)))
     return max(found)
 
 
 def _under_header(origin: str, unit: str, numbered: Numbered, wanted: Collection[str]) -> Iterator[Row]:
     header = list(map(str, next(numbered, (0, []))[1]))
     selected = {name: header.index(column) for name, column in select(header, wanted, origin).items()}
-    needed = max(selected.values(), default=0) + 1
-    for number, cells in numbered:
+    for number, cells in ((number, cells) for number, cells in numbered if any(str(cell).strip() for cell in cells)):
         place = f"{origin}, {unit} {number}"
-        if not any(str(cell).strip() for cell in cells):
-            continue
-        if unit == "line" and (len(cells) < needed or _filled(cells[len(header) :])):
+        if unit == "line" and (len(cells) <= max(selected.values(), default=0) or _filled(cells[len(header) :])):
             yield Row(place, {}, header, f"{len(cells)} fields, but the header has {len(header)}")
         else:
             values = {name: cells[at] if at < len(cells) else "" for name, at in selected.items()}
@@ -63,10 +60,10 @@ def read_csv(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[
     delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
     tops = {each: _cells(path, top, 0, delimiter=each, skipinitialspace=True) for each in delimiters}
     headers = {each: _find_header(cells, wanted, dialect) for each, cells in tops.items()}
-    _, number, width = headers[delimiter := max(headers, key=headers.__getitem__)]
-    above = number - 1
+    splitting = [each for each in delimiters if each == delimiters[0] or headers[each][2] > 1]
+    _, above, width = headers[delimiter := max(splitting, key=headers.__getitem__)]
     if any(line.strip() for line in top[:above]):
-        log.warning(f"{path}: the header is on line {number}; the lines above it are not data")
+        log.warning(f"{path}: the header is on line {above + 1}; the lines above it are not data")
     first_row = next((line for line in top[above + 1 :] if line.strip()), "")
     spaced = 0 < top[above].count(f"{delimiter} ") == width - 1 <= first_row.count(f"{delimiter} ")
     options: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": spaced}
@@ -90,12 +87,10 @@ def _cells(path: Path, text: Iterable[str], above: int, **options: Any) -> Numbe
 
 def _has_bare_quotes(path: Path, dialect: Dialect, above: int, width: int) -> bool:
     """Whether quotes are text in this TSV, as in Common Voice's: each line is a row, and no quoting would write it."""
-    needless = False
-    for line in islice(lines(path, dialect.encoding), above, above + _HEADER_SEARCH_ROWS if dialect.glance else None):
-        if line.strip() and line.count("\t") != width - 1:
-            return False
-        needless = needless or ('"' in line and bool(_NEEDLESS_QUOTES.search(line)))
-    if needless or dialect.glance:
+    table = islice(lines(path, dialect.encoding), above, above + _HEADER_SEARCH_ROWS if dialect.glance else None)
+    if any(line.strip() and line.count("\t") != width - 1 for line in table):
+        return False
+    if dialect.glance or any(map(_NEEDLESS_QUOTES.search, islice(lines(path, dialect.encoding), above, None))):
         return True
     try:
         rows = _cells(path, lines(path, dialect.encoding), above, delimiter="\t", strict=True)
@@ -120,12 +115,12 @@ def read_xlsx(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator
         with closing(book):
             tops = {sheet: islice(_sheet_cells(path, sheet), _HEADER_SEARCH_ROWS) for sheet in book.worksheets}
             headers = {sheet: _find_header(top, wanted, dialect) for sheet, top in tops.items()}
-            score, row, _ = headers[sheet := max(headers, key=lambda sheet: headers[sheet][0][1:3])]
+            score, above, _ = headers[sheet := max(headers, key=lambda sheet: headers[sheet][0][1:3])]
             if len(alike := [each.title for each in headers if score[1] and headers[each][0][1:3] == score[1:3]]) > 1:
                 raise UserError(f"{path}: the sheets {' and '.join(alike)} all hold data; save each as its own file")
-            if len(headers) > 1 or row > 1:
-                log.info(f"{path}: reading the sheet {sheet.title} from its header in row {row}")
-            yield from _under_header(str(path), "row", islice(_sheet_cells(path, sheet), row - 1, None), wanted)
+            if len(headers) > 1 or above:
+                log.info(f"{path}: reading the sheet {sheet.title} from its header in row {above + 1}")
+            yield from _under_header(str(path), "row", islice(_sheet_cells(path, sheet), above, None), wanted)
     except UserError:
         raise
     except Exception as error:  # those of zip, of XML, and of whichever part of openpyxl met the damage

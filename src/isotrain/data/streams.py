@@ -4,7 +4,6 @@ import codecs
 import io
 import json
 import re
-from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
@@ -21,16 +20,13 @@ from isotrain.terminal import log
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 PIECE = 2**16
 _ADVICE = "If the file has another encoding, such as cp1251 or gbk, name it in data.encoding."
+_CLEARLY_UTF8 = re.compile(r"[\0-\x7f]*+[^\ufffd]+")  # more than ASCII, and nothing that could not be decoded
 _warn_once = lru_cache(256)(log.warning)
-
-
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _COMPRESSIONS
 
 
 def kind_of(path: Path) -> str:
     """The ending that says what the content is, such as .csv for a.CSV.gz."""
-    return (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
 
 
 def check_expansion(path: Path, size: int, stored: int) -> None:
@@ -44,17 +40,18 @@ def pieces(path: Path, looks_ahead: bool = True) -> Iterator[bytes]:
         while piece := file.read(PIECE):
             check_expansion(path, size := size + len(piece), stored.tell())
             if looks_ahead and compression and size == 2**22:  # more than a glance, so refuse it now if at all
-                deque(pieces(path, looks_ahead=False), maxlen=0)
+                sum(1 for _ in pieces(path, looks_ahead=False))
             yield piece
 
 
 def texts(path: Path, encoding: str | None) -> Iterator[str]:
-    """The file's text in pieces. A byte-order mark, or a start that is clearly UTF-8, counts above `encoding`."""
+    """The file's text in pieces. A byte-order mark counts above `encoding`, and so does text that is clearly UTF-8."""
     found = json.detect_encoding(first := next(content := pieces(path), b""))
-    is_utf8 = not first.isascii() and "\N{REPLACEMENT CHARACTER}" not in codecs.utf_8_decode(first, "replace")[0]
-    name = found if encoding is None or is_utf8 or found in ("utf-8-sig", "utf-16", "utf-32") else encoding
+    name = found if encoding is None or found in ("utf-8-sig", "utf-16", "utf-32") else encoding
     decoder, line, is_ascii = codecs.getincrementaldecoder(name)(), 1, True
     for piece in chain([first], content, [b""]):
+        if is_ascii and name == encoding and _CLEARLY_UTF8.fullmatch(codecs.utf_8_decode(piece, "replace")[0]):
+            name, decoder = "utf-8", codecs.getincrementaldecoder("utf-8")()
         try:
             text = decoder.decode(piece, final=not piece)
         except UnicodeDecodeError as error:
@@ -64,22 +61,24 @@ def texts(path: Path, encoding: str | None) -> Iterator[str]:
             name, decoder = "cp1252", codecs.getincrementaldecoder("cp1252")()
             text = decoder.decode(error.object)
             _warn_once(f"{place}: not UTF-8; reading it as Windows-1252: {text[error.start :][:12]!r}. {_ADVICE}")
-        if name == "cp1252" and not encoding and not piece.decode(errors="ignore").isascii():
-            raise UserError(f"{place}: not valid UTF-8, unlike other lines of the file. {_ADVICE}")
+        if name == "cp1252" and not encoding and not _is_cp1252(piece):
+            raise UserError(f"{place}: not valid UTF-8, and not all of the file is Windows-1252. {_ADVICE}")
         line, is_ascii = line + text.count("\n"), is_ascii and text.isascii()
         yield text
 
 
 def _is_cp1252(sample: bytes) -> bool:
     # Another script shows as whole words of accented letters. Without those, any oddness is the text's own.
-    threshold = 0.2 if re.search(rb"(?:([\x81-\xff])(?!\1)){4}", sample) else float("inf")
-    return bool(charset_normalizer.from_bytes(sample, threshold=threshold, cp_isolation=["cp1252"]))
+    words = b" ".join(re.findall(rb"(?<![A-Za-z\x80-\xff])(?=\S{0,3}[\xc0-\xff])[\x81-\xff]{4,}+(?![A-Za-z])", sample))
+    found = charset_normalizer.from_bytes(words or sample, threshold=0.2 if words else 1e9, cp_isolation=["cp1252"])
+    return bool(found) and sample.decode(errors="ignore").isascii()
 
 
 def lines(path: Path, encoding: str | None) -> Iterator[str]:
     rest, count = "", 0
     for text in texts(path, encoding):
-        *whole, rest = io.StringIO(rest + text, newline="").readlines() or [""]
+        first, *others = io.StringIO(rest[-1:] + text, newline="").readlines() or [""]  # it may end in half a CRLF
+        *whole, rest = rest[:-1] + first, *others
         if len(whole[0] if whole else rest) > limits.ROW_CHARACTERS:
             raise UserError(f"{path}, line {count + 1}: {TOO_LONG}")
         count += len(whole)

@@ -3,18 +3,19 @@
 import io
 import re
 import tempfile
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from isotrain import limits
 from isotrain.data.json_rows import read_json
 from isotrain.data.rows import USUAL, Dialect, Row, select
 from isotrain.data.sheets import read_csv, read_xlsx
-from isotrain.data.streams import check_expansion, is_compressed, kind_of, pieces, texts
+from isotrain.data.streams import check_expansion, kind_of, pieces, texts
 from isotrain.errors import UserError, brief
 
 # A cell may hold a recording, and one that is stored once may stand in every row.
@@ -32,9 +33,9 @@ def read_file(path: Path, wanted: Collection[str], dialect: Dialect = USUAL) -> 
     """The rows of a file. Only `wanted` columns are looked at, so no other can fail the load."""
     if not is_table(path):
         raise UserError(f"{path}: unknown kind of file; the name must end in one of {', '.join(_READERS)}")
-    reader = _READERS[kind_of(path)]
+    reader, is_compressed = _READERS[kind_of(path)], kind_of(path) != path.suffix.lower()
     try:
-        if is_compressed(path) and reader in (read_xlsx, _read_parquet, _read_arrow):  # they are read out of order
+        if is_compressed and reader in (read_xlsx, _read_parquet, _read_arrow):  # they are read out of order
             with tempfile.TemporaryDirectory() as folder:
                 with (unpacked := Path(folder, path.stem)).open("wb") as file:
                     file.writelines(pieces(path))
@@ -51,8 +52,8 @@ def _read_parquet(path: Path, wanted: Collection[str], dialect: Dialect) -> Iter
         check_expansion(path, encoded := sum(group.total_byte_size for group in groups), stored := path.stat().st_size)
         at_once = 1 if encoded > 50 * stored else _ROWS_AT_ONCE  # it may hold a huge value
         batches = partial(file.iter_batches, at_once, columns=list(select(columns, wanted, str(path)).values()))
-        if not dialect.glance:  # before any row is worked on
-            deque(_within_limit(path, batches()), maxlen=0)
+        if not dialect.glance:  # before any row is worked on; each may repeat a system prompt for free
+            sum(1 for _ in _within_limit(path, batches(), free=limits.REPEATED * min(file.metadata.num_rows, stored)))
         yield from arrow_rows(str(path), batches(), columns, wanted)
 
 
@@ -65,14 +66,14 @@ def _read_arrow(path: Path, wanted: Collection[str], _: Dialect) -> Iterator[Row
         yield from arrow_rows(str(path), _within_limit(path, batches), reader.schema.names, wanted)
 
 
-def _within_limit(path: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _within_limit(path: Path, batches: Iterable[pa.RecordBatch], free: int = 0) -> Iterator[pa.RecordBatch]:
     """By the decoded bytes: a dictionary's value counts for each row that it stands in."""
-    size, stored = 0, path.stat().st_size
+    size, stored = -free, path.stat().st_size
     for batch in batches:
         batch.validate(full=True)  # a damaged offset would crash the process
-        for column in (column for piece in _slices([batch]) for column in piece.columns):
-            size += (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).nbytes
-            check_expansion(path, size, stored)
+        repeated = (each for piece in _slices([batch]) for each in piece.columns if pa.types.is_dictionary(each.type))
+        for part in chain([batch], (column.dictionary_decode() for column in repeated)):
+            check_expansion(path, size := size + part.nbytes, stored)
         yield batch
 
 

@@ -69,6 +69,7 @@ class RunFolder:
         # The system drops it with its process, so a dead run's lock is no obstacle.
         self._lock = FileLock(self.path / ".lock", timeout=0)
         self._backlog, self._failing = Backlog(), set[str]()
+        self._config_text = ""
 
     @property
     def path(self) -> Path:
@@ -126,7 +127,8 @@ class RunFolder:
                 aside = self.summary.replace(self.summary.with_name("summary.json.damaged"))
                 log.warning(f"{self.summary} is damaged. It is set aside as {aside.name}, and written anew.")
             _write_text(self.summary, _summary_text(summary))
-            _write_text(self.config, dump_config(config))
+            self._config_text = dump_config(config)
+            _write_text(self.config, self._config_text)
             if skipped:
                 _write_text(self.skipped, "".join(to_json(line) + "\n" for line in skipped))
             for path in (self.metrics, self.samples):
@@ -139,6 +141,8 @@ class RunFolder:
         if self.writes:
             with self.optional(self.summary):
                 _write_text(self.summary, _summary_text(summary))
+                if self._config_text and not self.config.exists():  # the folder was deleted under the run
+                    _write_text(self.config, self._config_text)
 
     def own_summary(self) -> dict[str, Any] | None:
         """None if `summary.json` is missing, damaged or another program's."""

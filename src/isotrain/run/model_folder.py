@@ -5,15 +5,14 @@ tells our files from the user's.
 """
 
 import json
+import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-import xxhash
-
-from isotrain.files import atomic_write, remove, sync, unique_partial
+from isotrain.files import atomic_write, checksum, remove, sync, unique_partial
 from isotrain.terminal import log
 
 #: The step that the weights are from.
@@ -23,12 +22,11 @@ _FILE_LIST, _PARTIAL, _READY = ".files", ".export.partial", ".export.ready"
 BOOKKEEPING = (STEP_MARK, _FILE_LIST, _PARTIAL, _READY, "lost+found")
 # PEFT writes a blank one, which is meant to be filled in.
 _MODEL_CARD = "README.md"
-_HASHED_BYTES = 2**24
 
 
 def write_model(folder: Path, write: Callable[[Path], None]) -> None:
     """`write` gets an empty folder to fill."""
-    finish_writing(folder)
+    finish_writing(folder := folder.resolve())
     is_new = not folder.exists()
     with atomic_write(folder) if is_new else atomic_write(folder / _READY, folder / _PARTIAL) as partial:
         partial.mkdir()
@@ -39,7 +37,7 @@ def write_model(folder: Path, write: Callable[[Path], None]) -> None:
 
 def export_model(folder: Path, write: Callable[[Path], None]) -> None:
     """Once, into a new or empty folder, which is the user's from then on."""
-    if folder.exists():
+    if (folder := folder.resolve()).exists():
         write_model(folder, write)
         (folder / _FILE_LIST).unlink()
         return
@@ -65,14 +63,12 @@ def finish_writing(folder: Path) -> None:
     """
     ready = folder / _READY
     if new := _listed(ready):
-        # A folder from before the list was kept has the same names in each export.
-        old = _listed(folder)
+        old = _listed(folder) or _guess_list(folder, new)
         waiting = [name for name in sorted(new) if (ready / name).exists()]
         for name in sorted({*waiting, *(old.keys() - new.keys())}, key=lambda name: name != STEP_MARK):
             if not (path := folder / name).exists():
                 continue
-            is_ours = name == STEP_MARK or (old.get(name) == _fingerprint(path) if old else name != _MODEL_CARD)
-            if is_ours:
+            if name == STEP_MARK or _is_unchanged(path, old.get(name)):
                 shutil.move(path, unique_partial(ready / _FILE_LIST))  # quicker than deleting it
             elif name == _MODEL_CARD:
                 remove(ready / name)
@@ -97,25 +93,35 @@ def _list_files(folder: Path) -> Path:
     """Also gives each the permissions of an ordinary new file: safetensors lets only the owner read."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     file_list = folder / _FILE_LIST
-    file_list.write_text(json.dumps({str(path.relative_to(folder)): _fingerprint(path) for path in paths}))
+    file_list.write_text(json.dumps({str(path.relative_to(folder)): [_stamp(path), checksum(path)] for path in paths}))
     with suppress(OSError):  # some network file systems have no permissions
         for path in paths:
             shutil.copymode(file_list, path)
     return file_list
 
 
-def _listed(folder: Path) -> dict[str, str]:
-    """Each file's fingerprint, or nothing if there is no readable list."""
+def _listed(folder: Path) -> dict[str, list[str]]:
+    """Each file's stamp and checksum, or nothing if there is no readable list."""
     try:
-        listed = dict(json.loads((folder / _FILE_LIST).read_text()))
+        listed = {name: list(marks) for name, marks in dict(json.loads((folder / _FILE_LIST).read_text())).items()}
         paths = list(map(Path, listed))
     except (OSError, ValueError, TypeError):
         return {}
     return {} if any(path.is_absolute() or ".." in path.parts for path in paths) else listed
 
 
-def _fingerprint(path: Path) -> str:
-    if not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        return f"{path.stat().st_size}:{xxhash.xxh3_64_hexdigest(file.read(_HASHED_BYTES))}"
+def _guess_list(folder: Path, names: Iterable[str]) -> dict[str, list[str]]:
+    """Without a list, a file is ours if an export has its name, and it is not much newer than the step's mark."""
+    mark = folder / STEP_MARK
+    latest = mark.stat().st_mtime + 60 if mark.exists() else math.inf
+    paths = {name: folder / name for name in names if name != _MODEL_CARD}
+    return {name: [_stamp(path)] for name, path in paths.items() if path.is_file() and path.stat().st_mtime < latest}
+
+
+def _is_unchanged(path: Path, marks: list[str] | None) -> bool:
+    """A copy has another stamp, and only then is it read."""
+    return marks is not None and path.is_file() and (_stamp(path) in marks or checksum(path) in marks)
+
+
+def _stamp(path: Path) -> str:
+    return f"{path.stat().st_size}:{path.stat().st_mtime_ns}"

@@ -89,4 +89,6 @@ class Record:
         self._trackers.close(failed=status == "failed")
         self.folder.sync_lines()
         self.folder.write_summary(self.summary)
+        if status == "finished":
+            self.folder.reserved_bytes = 0
         self.refresh_report()

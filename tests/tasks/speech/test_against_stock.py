@@ -92,6 +92,7 @@ def assert_as_plain(config, tunes_language=False):
     exact = {f"{part}.{name}": x for part, module in parts.items() for name, x in reference.gradients(module).items()}
     exact = {name: x for name, x in exact.items() if x is not None and name != "encoder.network.embed_positions.weight"}
     actual = {name: x for name, x in reference.gradients(engine.model).items() if x is not None}
+    exact |= {name: torch.zeros_like(x) for name, x in actual.items() if name.endswith("masked_spec_embed")}  # unused
     reference.assert_same_gradients(actual, exact)
     return engine
 

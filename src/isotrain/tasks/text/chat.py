@@ -5,9 +5,11 @@ prefix of the conversation is safe. Instead the whole conversation is rendered a
 what differs is that reply, as the template wrote it.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -20,11 +22,18 @@ def prints_date(tokenizer: Any) -> bool:
     return "strftime_now" in str(tokenizer.chat_template)
 
 
+def _with_date(template: str, date: str) -> str:
+    """transformers passes no function to a template, so a macro takes the place of its `strftime_now`."""
+    day, codes = datetime.fromisoformat(date), sorted(set(re.findall(r"%-?[A-Za-z]", template)))
+    filters = "".join(f" | replace('{code}', {json.dumps(day.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
+
+
 class Chat:
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         """A template that prints today's date gets `date` in its place."""
         self._tokenizer = tokenizer
-        self._variables = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}
+        self._dated = cache(partial(_with_date, date=date)) if date else None
         added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
         names = sorted((name for name in added if name.strip()), key=len, reverse=True)
         self._closing_token = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
@@ -40,8 +49,9 @@ class Chat:
         self.end_of_turn: int | None = added[closing[1]] if closing else None
 
     def render(self, messages: Sequence[Message], prompt: bool = False, tools: Any = None) -> str:
+        template = self._dated and self._dated(self._tokenizer.get_chat_template(tools=tools))
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **self._variables
+            messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
         )
 
     def replies(self, messages: Sequence[Message], tools: Any = None) -> tuple[str, list[tuple[int, int]]]:
