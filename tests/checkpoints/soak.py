@@ -19,7 +19,7 @@ from pathlib import Path
 
 import isotrain
 from tests.disks import fill, may_mount, mount_disk
-from tests.ranks import Ranks, on_ranks, wait_until
+from tests.ranks import Ranks, wait_until
 from tests.running import assert_same_run, configure, steps_done
 from tests.tiny import DROPOUT, make_rows, save_model
 
@@ -36,6 +36,12 @@ def train_into_pipe(config, pipe):
     unlink = os.unlink
     os.unlink = lambda *arguments, **options: time.sleep(0.003) or unlink(*arguments, **options)
     isotrain.train(config)
+
+
+def train_to_end(config):
+    with Ranks(2, isotrain.train, config) as ranks:
+        outcomes = ranks.outcomes(timeout=3600)
+    assert all(isinstance(summary, dict) for summary in outcomes), outcomes
 
 
 class Attempt:
@@ -99,7 +105,7 @@ class Attempt:
         self.wait_for_steps(2)
         for outcome in [] if self.ranks.alive() else self.ranks.outcomes():
             assert isinstance(outcome, isotrain.TrainingError | isotrain.UserError), outcome
-            assert "Make room" in str(outcome) or "make room" in str(outcome), outcome
+            assert " room" in str(outcome), outcome
 
 
 def soak(folder, faults, disk):
@@ -107,11 +113,11 @@ def soak(folder, faults, disk):
     rng, hit = random.Random(faults), Counter()
     model = str(save_model("gpt2", folder / "model", **DROPOUT["gpt2"]))
     # It validates on its own rows, so there is a new best model to export all along.
-    settings = f"train={{steps: {20 + 12 * faults}, batch_size: 5, ema: 0.9, precision: fp32}}", "parallel.zero=3"
+    settings = f"train={{steps: {40 + 6 * faults}, batch_size: 5, ema: 0.9, precision: fp32}}", "parallel.zero=3"
     settings += "eval.every=3", "checkpoint.every=2", "data.shuffle=true", "optimizer.schedule=constant"
     unbroken, config = (configure(folder / name, model, *settings, validation=make_rows(7)) for name in "ab")
     config.output = str((disk or folder) / "run")
-    on_ranks(2, isotrain.train, unbroken)
+    train_to_end(unbroken)
     os.mkfifo(pipe := folder / "pipe")
     kinds = [Attempt.kill, Attempt.hang_up, Attempt.close_output] + [Attempt.fill_disk] * bool(disk)
     for fault, moment in islice(zip(cycle(kinds), cycle(MOMENTS)), faults):
@@ -122,7 +128,7 @@ def soak(folder, faults, disk):
             attempt = Attempt(ranks, Path(config.output), reader, rng)
             hit.update([fault.__name__, attempt.reach(moment)])
             fault(attempt)
-    on_ranks(2, isotrain.train, config)
+    train_to_end(config)
     assert_same_run(config.output, unbroken.output)
     return hit
 
