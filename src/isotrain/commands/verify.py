@@ -10,14 +10,14 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from isotrain.checkpoints.resume import locate
 from isotrain.checkpoints.state import load_weights
 from isotrain.commands.data import RunData, list_data, open_task, prepare_data
 from isotrain.commands.plan import settle_memory, start_engine
 from isotrain.config import Config, Memory, Parallel
-from isotrain.engine import hardware
+from isotrain.engine import hardware, rounding
 from isotrain.engine.engine import Engine
 from isotrain.engine.planning import describe_choice
 from isotrain.engine.update import Updater
@@ -87,9 +87,9 @@ def verify(config: Config, task: Task | None = None, steps: int = 3) -> Verdict:
 
 def _check_size(task: Task, device: torch.device) -> None:
     parameters = list(copy.copy(task).skeleton().parameters())
-    # Weights, and for those that train a gradient and two moments. The gradients to compare stay on the host.
+    # Weights, and for those that train a gradient and two moments. Four sets of gradients stay on the host.
     state = sum(p.numel() * (16 if p.requires_grad else 4) for p in parameters)
-    kept = sum(p.numel() * 12 for p in parameters if p.requires_grad)
+    kept = sum(p.numel() * 16 for p in parameters if p.requires_grad)
     fits_device = device.type == "cpu" or state < torch.cuda.mem_get_info(device)[0]
     if not fits_device or kept + state * (device.type == "cpu") > free_host_bytes():
         raise UserError(
@@ -99,7 +99,7 @@ def _check_size(task: Task, device: torch.device) -> None:
 
 
 def _plain_trace(task: Task, config: Config, precision: str, data: RunData, steps: int, nudge: int = 0) -> _Trace:
-    """With a `nudge`, which seeds that, some weights move by their last bit. That makes the model round anew."""
+    """With a `nudge`, which seeds that, the weights move by their last bit. That makes the model round anew."""
     plain = config.model_copy(deep=True, update={"parallel": Parallel(), "memory": Memory()})
     plain.train = plain.train.model_copy(update={"precision": precision})
     plain.runtime.micro_batch_tokens = 1
@@ -109,20 +109,12 @@ def _plain_trace(task: Task, config: Config, precision: str, data: RunData, step
     return trace
 
 
-def _nudge(model: nn.Module, seed: int) -> None:
-    generator = torch.Generator().manual_seed(seed)
-    for parameter in model.parameters():
-        for piece in parameter.data.view(-1).split(2**22) if parameter.dtype == torch.float32 else []:
-            lots = torch.randint(16, piece.shape, generator=generator, dtype=torch.uint8).to(piece.device)
-            piece.copy_(piece.nextafter(torch.where(lots == 0, 0, torch.where(lots == 1, 2 * piece, piece))))
-
-
 def _trace(engine: Engine, data: RunData, steps: int, nudge: int = 0) -> _Trace:
     """The gradients of step 1, on rank 0, and the losses of a few updates."""
     if (origin := engine.config.model.start_from) is not None:
         load_weights(engine, engine.world.on_main(lambda: locate(Path(origin))), average=False)
     if nudge:
-        _nudge(engine.model, nudge)
+        rounding.nudge(engine.model, nudge)
     updater, trace = Updater(engine, data.steps), _Trace({}, [])
     for step in counted(range(1, steps + 1), "Comparing, step"):
         work = engine.plan(data.training, data.order.draws(step))
@@ -158,29 +150,51 @@ def _loss_names(trace: _Trace, exact: _Trace) -> list[str]:
     return [f"loss at step {step}: {ours:.6f}, against {plain:.6f}" for step, (ours, plain) in pairs]
 
 
-def _judge_fp32(layout: str, trace: _Trace, exact: _Trace, run_plain: Callable[[int, int], _Trace]) -> Verdict:
-    """By the fixed bounds. Where those are missed, the stock model shows how far it differs from itself by rounding."""
+def _compare(trace: _Trace, exact: _Trace) -> tuple[list[Difference], list[Difference]]:
+    """The gradients and the losses, by the fixed bounds."""
     gradients = [Difference(*each, GRADIENT_TOLERANCE) for each in _gradient_errors(trace, exact).items()]
     named = zip(_loss_names(trace, exact), _loss_errors(trace, exact), strict=True)
-    losses = [Difference(*each, LOSS_TOLERANCE) for each in named]
-    if (verdict := Verdict(layout, gradients, losses)).passed:
+    return gradients, [Difference(*each, LOSS_TOLERANCE) for each in named]
+
+
+def _judge_fp32(layout: str, trace: _Trace, stock: _Trace, run_plain: Callable[[int, int], _Trace]) -> Verdict:
+    """By the fixed bounds. Where those are missed, the stock model shows how far rounding alone moves it."""
+    if (verdict := Verdict(layout, *_compare(trace, stock))).passed:
         return verdict
     log.info("That misses the fixed bounds. Measuring the stock model's own rounding")
+    steps = len(trace.losses)
     # Anew, so that a fault which the layout has left in the task can't pass for rounding.
-    baseline = run_plain(len(losses), 0)
+    baseline = run_plain(steps, 0)
+    with rounding.SumsInFp64():
+        precise = run_plain(steps, 0)
+    gradients, losses = _compare(trace, precise)
+    lost = _lost_in_sums(gradients, _gradient_errors(baseline, precise))
+    gradients = [_widened(each, lost[each.name]) for each in gradients]
+    losses = list(map(_widened, losses, _loss_errors(baseline, precise)))
+    del precise  # to make room
     for trial in range(1, ROUNDING_TRIALS + 1):
-        nudged = run_plain(1 if all(each.passed for each in losses) else len(losses), trial)
-        own = _gradient_errors(nudged, baseline)
-        gradients = [_widened(each, own[each.name]) for each in gradients]
+        if Verdict(layout, gradients, losses).passed:
+            break
+        nudged = run_plain(1 if all(each.passed for each in losses) else steps, trial)
+        # Which parameter a model magnifies rounding in changes from run to run, so the worst one counts for all.
+        chance = max(_gradient_errors(nudged, baseline).values())
+        gradients = [_widened(each, lost[each.name] + chance) for each in gradients]
         for step, error in enumerate(_loss_errors(nudged, baseline)):
             losses[step] = _widened(losses[step], error)
-        if (verdict := Verdict(layout, gradients, losses)).passed:
-            break
-    return verdict
+        del nudged
+    return Verdict(layout, gradients, losses)
 
 
-def _widened(difference: Difference, rounding: float) -> Difference:
-    if not difference.allowed < (allowed := ROUNDING_MULTIPLE * rounding) < math.inf:
+def _lost_in_sums(ours: list[Difference], stock: dict[str, float]) -> dict[str, float]:
+    """How much of each gradient's distance from the precise one is put down to long sums."""
+    typical = median(stock.values())
+    # Rounding in the loss reaches every gradient. A layout that has less of it than the stock model is allowed less.
+    share = min(1.0, median(each.error for each in ours) / typical) if typical else 1.0
+    return {name: share * max(error, typical) for name, error in stock.items()}
+
+
+def _widened(difference: Difference, own_error: float) -> Difference:
+    if not difference.allowed < (allowed := ROUNDING_MULTIPLE * own_error) < math.inf:
         return difference
     return replace(difference, allowed=allowed, bound=f"{ROUNDING_MULTIPLE} times the stock model's rounding")
 

@@ -1,6 +1,7 @@
 """The output layer and its loss, a chunk of targets at a time, so that the logits never exist all at once."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from isotrain.kernels import operators, trust
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
-# A CPU is half as fast on a product as wide as a vocabulary.
+# A CPU is half as fast on a product as wide as a vocabulary, and loses small terms in a sum that long.
 _WORDS_PER_PRODUCT = {"cpu": 2048, "cuda": 2**30}
 # The fused kernel needs no fp32 copy of the logits, so its chunks can be larger.
 _LOGITS_PER_FUSED_CHUNK = 2**29
@@ -76,12 +77,20 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
         (total.copy_ if first else total.add_)(left @ right)
 
 
+def _product_in_pieces(left: Tensor, right: Tensor, words: int) -> Tensor:
+    products = (columns @ piece for columns, piece in zip(left.split(words, 1), right.split(words), strict=True))
+    return reduce(Tensor.add_, products, next(products).float())
+
+
 def _loss_and_gradient(products: Tensor, labels: Tensor, logit_map: LogitMap) -> tuple[Tensor, Tensor]:
     """The summed loss, and its gradient by `products` without the map's scale. It may overwrite `products`."""
     logits, targets = logit_map(products.float()), labels[:, None]
     slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square_()
-    loss = -torch.log_softmax(logits, -1, out=logits).gather(1, targets).sum()
-    grad = logits.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=logits.dtype))
+    # On a CPU, torch's softmax loses the small terms of a sum as long as a vocabulary. `sum` keeps them.
+    chosen = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
+    totals = logits.exp_().sum(-1, keepdim=True)
+    loss = (totals.log() - chosen).sum()
+    grad = logits.div_(totals).scatter_add_(1, targets, torch.full_like(targets, -1, dtype=logits.dtype))
     return loss, grad if slope is None else grad.mul_(slope)
 
 
@@ -147,7 +156,7 @@ class _LinearLoss(torch.autograd.Function):
                 bias_grads.append(grad[:, :vocabulary].sum(0, dtype=torch.float32))
             grad = grad.to(dtype)
             if needs_hidden:
-                hidden_grads.append(grad @ weight)
+                hidden_grads.append(_product_in_pieces(grad, weight, words))
             if weight_grad is not None:
                 for total, columns in zip(weight_grad.split(words), grad.split(words, 1), strict=True):
                     _add_product(total, columns.T, states, first=not number)
@@ -155,7 +164,7 @@ class _LinearLoss(torch.autograd.Function):
             weight_grad = weight_grad[:vocabulary]
         ctx.scale = logit_map.scale
         ctx.grads = (
-            torch.cat(hidden_grads).float() if needs_hidden else None,
+            torch.cat(hidden_grads) if needs_hidden else None,
             weight_grad,
             torch.stack(bias_grads).sum(0) if needs_bias else None,
         )
