@@ -23,9 +23,13 @@ WAYS = {
     "compiled": ["runtime.compile=true"],
     "offloaded-compiled": [*OFFLOADED, "runtime.compile=true"],
 }
+# A real GPU runs every case. The simulated one leaves these to `make test-all`.
+WIDE = [pytest.mark.slow] if SIMULATED else []
 # Any two settings meet in each task.
-CASES = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T4", "compiled") for task in TASKS]
-CASES += [("lora", "H100", "compiled")]
+COMPILED = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T4", "compiled") for task in TASKS]
+COMPILED += [("lora", "H100", "compiled")]
+QUICK = [("gpt2", "H100", "offloaded-compiled"), ("speech", "T4", "compiled"), ("wan", "H100", "offloaded-compiled")]
+CASES = [pytest.param(*case, marks=[] if case in QUICK else WIDE) for case in COMPILED]
 CASES += [(name, "H100", "plain") for name in TASKS + MODELS] + [(task, "T4", "offloaded") for task in TASKS]
 SHORT_RUN = "train.steps=4", "train.ema=0.5", "eval.every=4", "eval.samples=1"
 
@@ -104,8 +108,12 @@ def verify_and_resume(to_verify, unbroken, stopped):
 
 @pytest.mark.parametrize(
     ("gpu", "settings"),
-    [("H100", [layout(3, 2)]), ("T4", [layout(2)]), ("H100", [layout(3), *OFFLOADED]), ("T4", [layout(0), *OFFLOADED])],
-    ids=["split", "stage2", "stage3-offloaded", "stage0-offloaded"],
+    [
+        pytest.param("H100", [layout(3, 2)], id="split"),
+        pytest.param("T4", [layout(2)], id="stage2", marks=WIDE),
+        pytest.param("H100", [layout(3), *OFFLOADED], id="stage3-offloaded", marks=WIDE),
+        pytest.param("T4", [layout(0), *OFFLOADED], id="stage0-offloaded"),
+    ],
 )
 def test_two_ranks(gpu, settings, jobs, card):
     """Over NCCL if there are two GPUs. Otherwise the ranks share one, over gloo."""

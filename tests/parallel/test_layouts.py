@@ -255,7 +255,8 @@ def test_unused_parameters_and_an_overflow_on_one_rank(zero, offload, tmp_path):
     )
 
 
-@pytest.mark.parametrize("zero", [3, *(pytest.param(zero, marks=pytest.mark.slow) for zero in (0, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", [0, 2, 3])
 def test_compiled_blocks_shard_and_split(zero, job, alone):
     config = job("lora", layout(zero, 2), "runtime.compile=true", "memory.recompute=1")
     reference.assert_same_gradients(on_ranks(2, gradients_at, config)[0][0], alone("lora")[0][0])
