@@ -1,5 +1,6 @@
 """Whatever happens to a run's terminal, disk or folder, its work is kept."""
 
+import errno
 import json
 import os
 import shutil
@@ -152,6 +153,20 @@ def test_an_error_on_every_rank_saves_too(job):
     on_ranks(2, isotrain.train, whole)
     assert on_ranks(2, fail_then_finish, config, Engine, "backward", 4) == [[3], [3]]
     assert_same_run(config.output, whole.output)
+
+
+def finish_after_an_export_without_room(config):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch("os.posix_fallocate", side_effect=full), pytest.raises(isotrain.UserError, match="has no room"):
+        isotrain.train(config)
+    dist.barrier()
+    return isotrain.train(config)["resumed_at"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reserves the room")
+def test_no_room_to_gather_the_model_is_an_error_on_every_rank_and_saves(job):
+    config = job("parallel.zero=3", "eval.every=1")
+    assert on_ranks(2, finish_after_an_export_without_room, config) == [[1], [1]]
 
 
 def train_on_a_disk_that_fills(config, unbroken):

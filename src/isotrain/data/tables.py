@@ -73,7 +73,7 @@ def _within_limit(path: Path, batches: Iterable[pa.RecordBatch], free: int = 0) 
         batch.validate(full=True)  # a damaged offset would crash the process
         repeated = (each for piece in _slices([batch]) for each in piece.columns if pa.types.is_dictionary(each.type))
         for part in chain([batch], (column.dictionary_decode() for column in repeated)):
-            check_expansion(path, size := size + part.nbytes, stored)
+            check_expansion(path, size := size + part.get_total_buffer_size(), stored)
         yield batch
 
 

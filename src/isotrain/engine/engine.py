@@ -26,7 +26,7 @@ from isotrain.engine.products import products_by_onednn, wants_onednn
 from isotrain.engine.rehearsal import Rehearsal
 from isotrain.kernels import trust
 from isotrain.memory.allocator import trim_heap
-from isotrain.memory.spill import MappedFiles, Spill, sweeping
+from isotrain.memory.spill import MappedFiles, Region, Spill, sweeping
 from isotrain.memory.usage import explaining_memory, limit_gpu
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import Sharding, whole
@@ -221,7 +221,13 @@ class Engine:
         # Those that aren't at hand pass into a scratch file, one at a time.
         absent = [x for x in distinct if isinstance(x, DTensor) or not x.is_cpu or x.dtype != types[x]]
         sizes = [x.numel() * types[x].itemsize for x in absent]
-        region = Spill(scratch, "output").region(sizes) if absent and self.world.is_main else None
+        region: Region | None = None
+
+        def reserve() -> None:
+            nonlocal region
+            region = Spill(scratch, "output").region(sizes) if absent else None
+
+        self.world.on_main(reserve)  # a full disk stops all ranks together, so that they can still save
         values = {x: x.detach() for x in distinct}
         with sweeping():
             for tensor in absent:
