@@ -1,9 +1,11 @@
 """Real processes in a gloo group. They fork from a server that has done the imports, so a group starts in a second."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -27,6 +29,7 @@ def _take_gpu(rank, size):
 
 
 def _rank_main(rank, size, folder, environment, on_gpus, function, arguments):
+    faulthandler.register(signal.SIGUSR2, os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT))
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
     if not on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -75,6 +78,14 @@ class Ranks:
 
     def alive(self):
         return any(process.is_alive() for process in self.processes)
+
+    def stacks(self):
+        """Where each rank that is still alive stands."""
+        for rank, process in enumerate(self.processes):
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGUSR2)
+                time.sleep(1)
+                yield (self._folder / f"{rank}.stack").read_text()
 
     def outcomes(self, timeout=600):
         """Each rank's result, or the exception that it raised."""

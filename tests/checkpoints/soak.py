@@ -76,11 +76,15 @@ class Attempt:
         return moment if moment == "start-up" else self.phase() or "a step"
 
     def send(self, number):
+        deadline = time.monotonic() + 60
         every = self.ranks.processes
         for process in self.rng.choice([every, every[:1], every[1:]]):
             with suppress(ProcessLookupError):
                 os.kill(process.pid, number)
-        wait_until(lambda: not self.ranks.alive(), timeout=60)  # the other rank notices by itself
+        wait_until(lambda: not self.ranks.alive() or time.monotonic() > deadline)
+        # The other rank notices by itself, unless it is still waiting to form a group. Then a launcher ends it.
+        for stack in self.ranks.stacks():
+            assert "_new_process_group_helper" in stack, stack
 
     def kill(self):
         self.send(signal.SIGKILL)
