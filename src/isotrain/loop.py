@@ -8,6 +8,7 @@ from isotrain.checkpoints.saver import Saver
 from isotrain.checkpoints.state import State
 from isotrain.data.run_data import RunData
 from isotrain.engine.exporting import gather_weights, write_export
+from isotrain.inference import Progress
 from isotrain.memory.usage import peak_bytes
 from isotrain.parallel.signals import StopRequest
 from isotrain.run.best import BestMetric
@@ -62,6 +63,7 @@ class Loop:
 
     def train(self, step: int) -> None:
         engine, task, started = self.engine, self.engine.task, time.perf_counter()
+        engine.progress = Progress(*self.data.progress(step - 1))
         work = engine.prepare_step(self.data.training, self.data.order, step)
         flops = count_flops(task, engine.model, work.sizes, work.weight)
         sums = engine.backward(work, self.updater.scaler.scale)
@@ -77,6 +79,7 @@ class Loop:
 
     def evaluate(self, step: int) -> None:
         engine, validation = self.engine, self.data.validation
+        engine.progress = Progress(*self.data.progress(step))
         with self.updater.averaged():
             metrics = engine.evaluate(validation) if validation else {}
             with engine.inference():

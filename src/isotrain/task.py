@@ -19,6 +19,7 @@ from isotrain.config.validation import convert
 from isotrain.data.examples import Draw, Examples
 from isotrain.errors import UserError, brief
 from isotrain.hub.location import Hub
+from isotrain.inference import Measure as Measure
 from isotrain.optim.rules import AdamW, UpdateRule
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.world import World
@@ -33,6 +34,7 @@ Sums = dict[str, Tensor]
 #: A batch, and its draws.
 Pass = tuple[Any, Sequence[Draw]]
 
+T = TypeVar("T")
 ConfigT = TypeVar("ConfigT", bound=TaskConfig, default=Any)
 ModelT = TypeVar("ModelT", bound=nn.Module, default=Any)
 ExamplesT = TypeVar("ExamplesT", bound=Examples, default=Any)
@@ -55,14 +57,6 @@ class Rehearse(Protocol):
 
     def with_forward(self, forward: Callable[[Any], Sums]) -> "Rehearse":
         """The same, with `forward` in the place of the module's own, to rehearse one of its parts."""
-
-
-class Measure(Protocol):
-    def __call__(self, function: Callable[[Any], Tensor], examples: Examples, draws: Sequence[Draw]) -> Tensor:
-        """[draws, ...] on every rank's CPU. `function` gives those values for a batch, and runs without gradients.
-
-        The ranks share the batches among them.
-        """
 
 
 class Attachment(NamedTuple):
@@ -104,6 +98,14 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     trained_config: Any = None
     #: In a sequence group: whether each rank returns the sums of the whole batch, and not those of its own shard.
     returns_whole_sums = False
+    #: Set by `eval` and `generate`: the keys that the user's own command line has given.
+    overridden_keys: frozenset[str] = frozenset()
+    #: How many steps in a row get the same draws.
+    steps_per_batch = 1
+    #: Whether a run without validation data still stops for `samples` ten times, and not only at its end.
+    evaluates_without_validation = False
+    #: Set by `verify`: the results of `sample_once`, by step.
+    sampled_steps: dict[int, Any] | None = None
     #: Set by `skeleton`: how much memory `build` allocates, beside empty parameters and views of mapped files.
     built_bytes = 0
 
@@ -151,6 +153,19 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
         It runs without gradients. Every rank calls it with the same draws, and must return the same examples.
         """
         return None
+
+    def sample_once(self, step: int, sample: Callable[[], T]) -> T:
+        """The result of `sample`, which has to be picklable. Under `verify`, every layout gets that of the first, so
+        that gradients are compared on the same replies even if rounding would have tipped a token."""
+        if self.sampled_steps is None:
+            return sample()
+        if step not in self.sampled_steps:
+            self.sampled_steps[step] = sample()
+        return self.sampled_steps[step]
+
+    def generation_bytes(self, model: ModelT, micro_batch_tokens: int, ranks: int, dtype: torch.dtype) -> int:
+        """For the memory forecast: what one rank holds beside the model while `step_examples` generates."""
+        return 0
 
     def largest_step_examples(self, examples: ExamplesT) -> Examples | None:
         """For the memory forecast: made-up examples, as many and as long as `step_examples` can return for one step."""
@@ -258,6 +273,10 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
         """The sums of a validation batch, for a task that measures more there than in training."""
         return model(batch)
 
+    def evaluate_whole_set(self, model: ModelT, examples: ExamplesT, draws: Sequence[Draw]) -> dict[str, float]:
+        """Write this for validation metrics that are no sums over batches. Every rank calls it with the same draws."""
+        raise NotImplementedError
+
     def metrics(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
         """Validation metrics from the sums over the whole set."""
         return {f"val_{name}": total / weight for name, total in sums.items()}
@@ -306,6 +325,10 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     def merge(self, exported: Path, folder: Path) -> None:
         """For `isotrain export --merge`: write the `exported` adapter, merged into its base, into `folder`."""
         raise UserError("--merge: the run trained no adapter, so its model is whole already")
+
+
+def evaluates_whole_set(task: Task) -> bool:
+    return type(task).evaluate_whole_set is not Task.evaluate_whole_set
 
 
 def count_flops(task: Task, model: nn.Module, sizes: Sequence[int], weight: float) -> float:

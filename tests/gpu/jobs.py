@@ -10,12 +10,14 @@ from tests.running import configure
 from tests.sounds import configure_speech, save_encoder, save_whisper, write_recordings
 from tests.tasks.post_training.jobs import job
 from tests.tasks.post_training.plain import make_pairs
+from tests.tasks.rl.jobs import VARIETY, make_prompts, rl_job, save_reward_model
 from tests.tiny import DROPOUT, make_rows
 
 TASKS = ["gpt2", "speech", "whisper", "stdit3", "wan"]
 #: Further models of those tasks.
 MODELS = ["llama", "lora", "gemma2", "mixtral", "wavlm", "dit", "anchored", "hybrid", "sinks"]
-MODELS += ["dpo", "ipo", "kto", "reward", "distill"]
+SAMPLING = ["grpo", "rloo"]
+MODELS += ["dpo", "ipo", "kto", "reward", "distill", *SAMPLING]
 #: Each card with the precision that `auto` chooses on it.
 CARDS = {"H100": "bf16", "T4": "fp16"}
 
@@ -80,6 +82,18 @@ class Jobs:
 
     def _distill(self, folder):
         return self._post_training(folder, "distill", "llama", teacher=self._tiny("mistral", vocab_size=384), beta=0.5)
+
+    def _grpo(self, folder):
+        settings = "train.batch_size=3", "optimizer.lr=1e-5"
+        return rl_job(folder, self._tiny("mistral"), *settings, validation=make_prompts(2, 1), beta=0.1, updates=3)
+
+    def _rloo(self, folder):
+        """With a reward model, and the adapter's base as the reference."""
+        rewards = [VARIETY, save_reward_model(folder / "judge")]
+        settings = "train.batch_size=3", "optimizer.lr=1e-5", "model.lora={rank: 3, dropout: 0.2}"
+        return rl_job(
+            folder, self._tiny("qwen3"), *settings, validation=make_prompts(2, 1), name="rloo", rewards=rewards
+        )
 
     def _gemma2(self, folder):
         return self._text(folder, self._tiny("gemma2"))

@@ -12,7 +12,7 @@ from isotrain.checkpoints.format import open_checkpoint
 from isotrain.loop import Loop
 from isotrain.parallel.shards import local_tensor
 from isotrain.randomness.masks import drop, token_keys
-from tests.gpu.jobs import CARDS, MODELS, TASKS
+from tests.gpu.jobs import CARDS, MODELS, SAMPLING, TASKS
 from tests.parallel.test_layouts import layout
 from tests.ranks import SIMULATED, on_ranks
 from tests.running import configure, start
@@ -41,7 +41,8 @@ def count_second_step(config):
 
 
 @pytest.mark.parametrize(
-    ("name", "gpu"), [(name, "H100") for name in TASKS + MODELS] + [(task, "T4") for task in TASKS]
+    ("name", "gpu"),
+    [(name, "H100") for name in TASKS + MODELS if name not in SAMPLING] + [(task, "T4") for task in TASKS],
 )
 def test_a_step_waits_for_the_device_once(name, gpu, jobs, card):
     card(gpu)

@@ -30,10 +30,11 @@ WIDE = [pytest.mark.slow] if SIMULATED else []
 # Any two settings meet in each task.
 COMPILED = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T4", "compiled") for task in TASKS]
 COMPILED += [("lora", "H100", "compiled"), ("dpo", "H100", "offloaded-compiled"), ("reward", "H100", "compiled")]
+COMPILED += [("grpo", "H100", "compiled")]
 QUICK = [("gpt2", "H100", "offloaded-compiled"), ("speech", "T4", "compiled"), ("wan", "H100", "offloaded-compiled")]
 CASES = [pytest.param(*case, marks=[] if case in QUICK else WIDE) for case in COMPILED]
 CASES += [(name, "H100", "plain") for name in TASKS + MODELS] + [(task, "T4", "offloaded") for task in TASKS]
-CASES += [(name, "T4", "offloaded") for name in ("dpo", "reward", "distill")]
+CASES += [(name, "T4", "offloaded") for name in ("dpo", "reward", "distill", "grpo")]
 SHORT_RUN = "train.steps=4", "train.ema=0.5", "eval.every=4", "eval.samples=1"
 
 
@@ -45,9 +46,10 @@ def assert_resumes(unbroken, stopped):
     return summary
 
 
-def same_losses(config):
+def same_losses(config, steps=slice(None)):
     """A real GPU's atomic additions come in any order."""
-    return pytest.approx(losses(config.output), rel=0 if SIMULATED else 2e-3, abs=0)
+    near_zero = 1e-4 if config.task == "rl" and not SIMULATED else 0  # its loss is a small difference of terms near 1
+    return pytest.approx(losses(config.output)[steps], rel=0 if SIMULATED else 2e-3, abs=near_zero)
 
 
 @pytest.mark.parametrize(("name", "gpu", "way"), CASES)
@@ -59,13 +61,18 @@ def test_verify_resume_evaluate_generate_and_export(name, gpu, way, jobs, card, 
     assert verdict.passed, str(verdict)
 
     summary, run = assert_resumes(unbroken, config), Path(config.output)
-    assert losses(run) == same_losses(unbroken)
+    # On a real GPU, rounding may tip a sampled token. The steps after a resume share a rollout with those before it.
+    compared = slice(None if SIMULATED or config.task != "rl" else config.method.updates)
+    assert losses(run)[compared] == same_losses(unbroken, compared)
     assert "without compilation" not in (run / "train.log").read_text()
     assert lines(run, "step", "samples.jsonl")
 
     own = [f"task={config.task}"] if name == "anchored" else []
-    # The export holds fp32 weights, where the run held the frozen ones in 16 bits.
-    assert evaluate(Trained(run, own))["val_loss"] == pytest.approx(summary["best"]["val_loss"], rel=2e-3)
+    if config.task == "rl":
+        assert "stock generate" not in (run / "train.log").read_text()
+        assert evaluate(Trained(run, [f"method.rewards={config.method.rewards}"])).keys() == summary["best"].keys()
+    else:  # the export holds fp32 weights, where the run held the frozen ones in 16 bits
+        assert evaluate(Trained(run, own))["val_loss"] == pytest.approx(summary["best"]["val_loss"], rel=2e-3)
     options = {"out": tmp_path / "out.gif"} if config.task == "video" else {"max_new_tokens": 3}
     answer = isotrain.load_model(run, own)(jobs.prompt(config), **({} if name == "reward" else options))
     assert Path(answer).stat().st_size if config.task == "video" else isinstance(answer, str | float)
@@ -125,7 +132,7 @@ def test_two_ranks(gpu, settings, jobs, card):
     settings = f"train.precision={CARDS[gpu]}", *settings
     names = [
         name
-        for name in [*TASKS, "lora", "dpo", "ipo", "kto", "reward", "distill"]
+        for name in [*TASKS, "lora", "dpo", "ipo", "kto", "reward", "distill", "grpo"]
         if name != "whisper" or layout(3, 2) not in settings
     ]
     unbroken, stopped = (jobs("gpt2", *settings, *SHORT_RUN) for _ in range(2))

@@ -56,9 +56,13 @@ def _changed_settings(config: TaskConfig, earlier: Earlier) -> Iterator[str]:
 
 
 def _has_only_moved(setting: Setting, old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(one == other or _has_only_moved(setting, one, other) for one, other in zip(old, new, strict=True))
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        return _has_only_moved(setting, list(old.values()), [new[key] for key in old])
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
-    if setting.key == "task":  # FILE.py:Class
+    if setting.key == "task" or (Trait.PATH in setting.traits and ".py:" in old):  # FILE.py:name
         old_file, _, old_class = old.rpartition(":")
         return old_class == new.rpartition(":")[2] and not os.path.exists(old_file)  # noqa: PTH110
     if Trait.PATH not in setting.traits or not Path(old).is_absolute() or os.path.exists(old):  # noqa: PTH110

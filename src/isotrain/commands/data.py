@@ -28,7 +28,8 @@ def list_data(task: Task, config: TaskConfig, world: World) -> RunData:
     training, validation = load_examples(task, "train", world), load_examples(task, "validation", world)
     if training is None:
         raise UserError("data.train: required")
-    order = Order(len(training), config.train.batch_size, config.seed, config.data.shuffle, training.mixture)
+    batch_size, shuffle = config.train.batch_size, config.data.shuffle
+    order = Order(len(training), batch_size, config.seed, shuffle, training.mixture, task.steps_per_batch)
     if validation is not None:
         world.on_main(lambda: _warn_of_overlap(training, validation))
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch

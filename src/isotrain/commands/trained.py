@@ -180,7 +180,7 @@ class OpenedModel:
         chosen, config = self.config_for_export()
         notes = read_notes(self.folder)
         task = chosen(config)
-        task.trained_config = self.config
+        task.trained_config, task.overridden_keys = self.config, frozenset(self._overridden)
         return _restored(task, notes.learnt if notes else None), config
 
     def score_with_reference(self, task: Task, config: TaskConfig, examples: Examples) -> None:

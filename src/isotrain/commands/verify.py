@@ -29,6 +29,7 @@ from isotrain.engine.plan import MemoryChoice, Plan
 from isotrain.engine.reference_pass import ReferencePass
 from isotrain.engine.update import Updater
 from isotrain.errors import UserError
+from isotrain.inference import Progress
 from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.gpus import local_device, warn_of_unusable_gpu
 from isotrain.parallel.layout import Layout
@@ -74,7 +75,9 @@ def verify(original: TaskConfig, task: OwnTask = None, steps: int = 3) -> Verdic
                     log.info(f"One plain process in {precision}: the stock forward pass, one sample at a time")
                     traces[precision] = reference.trace(precision, steps)
 
+        job.task.sampled_steps = {}
         world.on_main(run_references)
+        job.task.sampled_steps = world.on_main(lambda: job.task.sampled_steps)
         layout = f"{Layout.of(config.parallel, world.size, world.local_size)}, {plan.precision}; {forecast.estimate}"
         log.info(f"The layout: {layout}")
         # The references' gradients are here too, so the cap chooses how to run, but is no limit.
@@ -93,7 +96,9 @@ def verify(original: TaskConfig, task: OwnTask = None, steps: int = 3) -> Verdic
                 return _judge_half(layout, trace, traces["fp32"], traces[plan.precision], plan.dtype)
             return _judge_fp32(layout, trace, traces["fp32"], partial(reference.trace, "fp32"))
 
-        return world.on_main(judge)
+        verdict = world.on_main(judge)
+        job.task.sampled_steps = None  # the caller may go on to train with this task
+        return verdict
 
 
 def _check_size(job: Job) -> None:
@@ -146,6 +151,7 @@ def _trace(engine: Engine, data: RunData, references: ReferencePass, steps: int,
     references.run(engine)
     updater, trace = Updater(engine, data.steps), _Trace({}, [])
     for step in counted(range(1, steps + 1), "Comparing, step"):
+        engine.progress = Progress(*data.progress(step - 1))
         work = engine.prepare_step(data.training, data.order, step)
         sums = engine.backward(work, updater.scaler.scale)
         while not math.isfinite(updater.gradient_norm()) and updater.scaler.scale > 1:

@@ -83,6 +83,8 @@ def _anchored(value: object, folder: Path) -> object:
         return [_anchored(item, folder) for item in value]
     if isinstance(value, dict) and "source" in value:
         return value | {"source": _anchored(value["source"], folder)}
+    if isinstance(value, str) and (code := re.fullmatch(r"(.+\.py)(:\w+)", value)):
+        return anchored_path(code[1], folder) + code[2]
     if isinstance(value, str | os.PathLike) and str(value):
         return anchored_path(os.fspath(value), folder)
     return value

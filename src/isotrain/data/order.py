@@ -19,15 +19,22 @@ class Order:
     """
 
     def __init__(
-        self, count: int, batch_size: int, seed: int, shuffle: bool, mixture: Sequence[tuple[int, float]] = ()
+        self,
+        count: int,
+        batch_size: int,
+        seed: int,
+        shuffle: bool,
+        mixture: Sequence[tuple[int, float]] = (),
+        steps_per_batch: int = 1,
     ) -> None:
         self._sizes, self._quotas = [size for size, _ in mixture], _quotas(count, mixture)
         self.count, self.batch_size, self.seed, self.shuffle = count, batch_size, seed, shuffle
-        self.steps_per_epoch = math.ceil(count / batch_size)
+        self._steps_per_batch, self._batches = steps_per_batch, math.ceil(count / batch_size)
+        self.steps_per_epoch = self._batches * steps_per_batch
         self._latest: tuple[int, NDArray[np.int64]] | None = None
 
     def draws(self, step: int) -> list[Draw]:
-        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        epoch, batch = divmod((step - 1) // self._steps_per_batch, self._batches)
         indices = self._permutation(epoch)[batch * self.batch_size : (batch + 1) * self.batch_size]
         draws, copies = [], Counter[int]()
         for index in indices.tolist():

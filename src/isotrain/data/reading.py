@@ -28,6 +28,13 @@ HELD_OUT = "held out for validation"
 _PLACEHOLDER = "COLUMN"
 
 
+class _AnyColumn(set[str]):
+    """Every column with a name is wanted. Those that it lists are the ones by which a sheet's header is found."""
+
+    def __contains__(self, name: object) -> bool:
+        return bool(name)
+
+
 class Reading:
     """`fields` are the task's names for its columns. `schemas` has, for each kind of row, the names of each thing that
     it needs. `read_folder` knows the task's own layouts, and `chats` its rows that are conversations."""
@@ -41,11 +48,14 @@ class Reading:
         schemas: Sequence[RequiredFields] = (),
         read_folder: FolderReader | None = None,
         chats: MediaChats | None = None,
+        all_columns: bool = False,
     ) -> None:
         self.settings, self.split, self._seed = settings, split, seed
         self._check_columns(fields)
         self._schemas, self._chats = schemas, chats
         self._wanted = {*fields, *(chats.columns if chats else ())}
+        if all_columns:
+            self._wanted = _AnyColumn(self._wanted)
         for theirs in settings.columns.values():
             self._wanted.update(columns_on_path(theirs))
         named, origin = self.settings.source(split), "train" if self.settings.holdout else split

@@ -21,6 +21,9 @@ class RunData:
             return {"train": self.training}
         return {"train": self.training, "validation": self.validation}
 
+    def progress(self, done: int) -> tuple[int, int, float]:
+        return done, self.steps, done / self.order.steps_per_epoch
+
     def identity(self) -> dict[str, Any]:
         """What a resumed run has to find again."""
         found = {split: {"examples": len(each), "digest": _digest(each)} for split, each in self.splits.items()}

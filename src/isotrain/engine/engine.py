@@ -25,6 +25,7 @@ from isotrain.engine.plan import Plan
 from isotrain.engine.rehearsal import Rehearsal
 from isotrain.engine.sums import SumAccumulator
 from isotrain.errors import UserError
+from isotrain.inference import Inference, Progress
 from isotrain.kernels import trust
 from isotrain.memory.spill import releasing_pages
 from isotrain.memory.usage import explaining_oom, limit_gpu
@@ -34,7 +35,7 @@ from isotrain.parallel.world import World
 from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.keys import derive, generator_states, seeded
 from isotrain.randomness.masks import sample_keys
-from isotrain.task import Task
+from isotrain.task import Task, evaluates_whole_set
 from isotrain.terminal import counted, log, working
 
 T = TypeVar("T")
@@ -80,10 +81,12 @@ class Engine:
 
         #: What is known of the run's exactness, for the summary.
         self.facts: dict[str, Any] = {}
+        #: Whoever runs the steps keeps this up to date, for the task to read.
+        self.progress = Progress()
         self._loader = BatchLoader(self.device)
         self._compiler: Compiler | None = None
         self._tuned_matmuls: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._has_gradients = False
+        self._has_gradients = self._is_inferring = False
         self._unlogged_sums: set[str] = set()
         # How many ranks return the sums of the same samples.
         self._ranks_per_sample = self.layout.sequence if task.returns_whole_sums else 1
@@ -198,6 +201,12 @@ class Engine:
     def evaluate(self, examples: Examples, limit: int | None = None) -> dict[str, float]:
         """The task's metrics from exact sums over every example, or over the first `limit`."""
         totals, weight, indices = SumAccumulator(self.device), 0.0, range(len(examples))[:limit]
+        if evaluates_whole_set(self.task):
+            with self.inference(), self._explaining_oom():
+                metrics = self.task.evaluate_whole_set(
+                    self.model, examples, validation_draws(indices, self.config.seed)
+                )
+            return {**metrics, "val_samples": len(indices)}
         evaluate_batch = partial(self.task.evaluate_batch, self.model)
         if type(self.task).prepare_whole_step is not Task.prepare_whole_step:
             self.task.prepare_whole_step(
@@ -254,9 +263,18 @@ class Engine:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, no dropout and no trace in the global generators."""
+        if self._is_inferring:
+            yield
+            return
+        keeping_weights = partial(self.sharding.keeping_weights, fit=self.plan.gathers_for_generation)
+        inference = Inference(
+            self.world, self.plan.memory.micro_batch_tokens, self.progress, self.measure, keeping_weights
+        )
         set_training(self.model, False)
+        self._is_inferring = True
         try:
             with (
+                inference.active(),
                 self.sharding.forward_only(),
                 torch.no_grad(),
                 self._autocast(self.plan.dtype),
@@ -264,6 +282,7 @@ class Engine:
             ):
                 yield
         finally:
+            self._is_inferring = False
             set_training(self.model, True)
             self.offload.after_pass()
 

@@ -42,6 +42,8 @@ class Plan:
     #: Beyond this resident size between two blocks, the heap gives back what it doesn't use.
     heap_limit: int | None = None
     flops_per_token: float = 0.0
+    #: At stage 3: whether there is room to keep all blocks gathered while replies are generated.
+    gathers_for_generation: bool = False
 
     @property
     def dtype(self) -> torch.dtype:

@@ -125,3 +125,25 @@ def _attention_gradients(ctx: Any, output_grad: Tensor, _: Tensor) -> tuple[Tens
 
 
 attention.register_autograd(_attention_gradients, setup_context=_keep_attention_inputs)
+
+
+@torch.library.custom_op("isotrain::decoding_attention", mutates_args=())
+def decoding_attention(
+    query: Tensor,
+    prompt_keys: Tensor,
+    prompt_values: Tensor,
+    reply_keys: Tensor,
+    reply_values: Tensor,
+    owners: Tensor,
+    prompt_lengths: Tensor,
+    position: Tensor,
+    sinks: Tensor | None,
+    window: int | None,
+    scale: float,
+    softcap: float | None,
+) -> Tensor:
+    """For each row's newest token, over the keys of the prompt that `owners` names and its own up to `position`."""
+    from isotrain.kernels.triton_decoding import decode
+
+    cached, where = (prompt_keys, prompt_values, reply_keys, reply_values), (owners, prompt_lengths, position)
+    return decode(query.contiguous(), cached, where, sinks, window, scale, softcap)

@@ -88,6 +88,8 @@ def _attend(
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     packing = attention_mask
     options = AttentionOptions(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout, sinks=s_aux)
+    if packing.kv is not None and (output := packing.kv.visit(query, key, value, packing.window, options)) is not None:
+        return output[None], None
     kernel = fused_kernel(query, key, value, packing, options) if packing.group is None else None
     if kernel is None:
         return _attend_uncompiled(query, key, value, packing, options)[None], None

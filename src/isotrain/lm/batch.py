@@ -48,7 +48,7 @@ class TokenBatch(NamedTuple):
         sums = values.new_zeros(len(self.lengths), *values.shape[1:], dtype=torch.float64)
         return sums.index_add(0, owners, values.double()).to(values.dtype if values.is_floating_point() else torch.long)
 
-    def at(self, indices: Sequence[int]) -> "TokenBatch":
+    def at(self, indices: Sequence[int] | NDArray[np.intp]) -> "TokenBatch":
         """With these ascending indices of `ids` in the place of `predictors`. Its `labels` then mean nothing."""
         host = np.asarray(indices, dtype=np.intp)
         if (np.diff(host) <= 0).any():

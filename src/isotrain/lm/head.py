@@ -33,6 +33,9 @@ class LogitMap:
             return torch.tanh(logits * (self.scale / self.cap)) * self.cap
         return logits if self.scale == 1 else logits * self.scale
 
+    def divided_by(self, temperature: float) -> "LogitMap":
+        return LogitMap(self.scale / temperature, None if self.cap is None else self.cap / temperature)
+
 
 def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """For each target, its loss and whether it was the most likely token."""

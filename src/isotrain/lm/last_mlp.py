@@ -22,8 +22,8 @@ class LastMlp:
         self._stock_forward = module.forward
         module.forward = self
 
-    def limit_to(self, positions: Tensor, of: int) -> None:
-        is_worth_it = 0 < len(positions) < self.max_share * of
+    def limit_to(self, positions: Tensor | None, of: int) -> None:
+        is_worth_it = positions is not None and 0 < len(positions) < self.max_share * of
         self.positions = positions if is_worth_it else None
 
     def restore_in_backward(self, output: Tensor) -> None:

@@ -4,19 +4,24 @@ They carry state along a row. So each gets the samples as rows of their own, pad
 never looks. That needs no special kernel.
 """
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 
 from isotrain.lm.attention import PACKING_ARGUMENT, Unsupported
 from isotrain.lm.packing import Packing
 from isotrain.randomness.dropout import KeyedDropout
 
 _CLASS_ENDINGS = ("GatedDeltaNet", "ShortConv")
+# Their argument for the cache, by model and by version of transformers.
+_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 #: What `layer_types` calls the layers that have one.
 LAYER_TYPES = ("linear_attention", "conv")
 
@@ -45,6 +50,8 @@ class Mixer:
                 return self._stock_forward(hidden_states, *args, **options)
         if packing is None:
             raise Unsupported("its convolutional or recurrent layers aren't told where a sample ends")
+        if packing.mixers is not None:
+            return packing.mixers.run(self._stock_forward, hidden_states[0], packing.lengths)[None]
 
         hidden, total = hidden_states[0], packing.computed_tokens
         if packing.group is not None:  # each rank computes all positions, and keeps its own
@@ -72,6 +79,25 @@ class Mixer:
             return
         with dropout.within(self._name), dropout.keyed_by(dropout.row_keys if keys is None else keys, axis=-2):
             yield
+
+
+class MixerStates:
+    """In generation: the layers' states, in a stock cache with a row for each prompt, and then for each reply."""
+
+    def __init__(self, network: Any) -> None:
+        self._cache = DynamicCache(config=network.config.get_text_config())
+
+    def run(self, forward: Callable[..., Tensor], hidden: Tensor, lengths: Sequence[int]) -> Tensor:
+        """[tokens, width]. Prompts are padded on the left with zeros, which leave a state empty."""
+        parameters = inspect.signature(forward).parameters
+        cache = {next(name for name in _CACHE_ARGUMENTS if name in parameters): self._cache}
+        if max(lengths) == 1:
+            return forward(hidden[:, None], **cache)[:, 0]
+        batch = pad_sequence(list(hidden.split(list(lengths))), batch_first=True, padding_side="left")
+        return torch.cat([row[-length:] for row, length in zip(forward(batch, **cache), lengths, strict=True)])
+
+    def select(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
 
 
 def _lay_out(lengths: Sequence[int], one_by_one: bool, device: torch.device) -> _Rows:

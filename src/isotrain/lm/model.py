@@ -43,7 +43,7 @@ class CausalLM(PackedNetwork):
             adds_router_loss = bool(self.router_loss) and has_gradient and self.training
             options = {"output_router_logits": True} if adds_router_loss else {}
             if self.fast and has_gradient:
-                hidden, own, output = self._run_packed(batch, inserted, options)
+                hidden, own, output = self._run_batch(batch, inserted, options)
                 sums = {"loss": summed_loss(self._head, self.logit_map, hidden, batch.labels[own], self.vocabulary)}
             else:
                 losses, correct, own, output = self._score(batch, inserted, options)
@@ -55,15 +55,22 @@ class CausalLM(PackedNetwork):
                 sums["loss"] = sums["loss"] + sums["router_loss"]
             return {name: self._sum_over_group(value) for name, value in sums.items()}
 
-    def logprobs(self, batch: TokenBatch, inserted: InsertedEmbeddings | None = None) -> Tensor:
+    def logprobs(
+        self, batch: TokenBatch, inserted: InsertedEmbeddings | None = None, temperature: float = 1.0
+    ) -> Tensor:
         """[targets]: the log-probability of each, with its gradient. The logits exist only a chunk at a time."""
         with self._gradient_mode():
             self._warn_of_missing_router_loss()
             if not self.fast:
-                return -self._score(batch, inserted, {}).losses
-            hidden, own, _ = self._run_packed(batch, inserted, {})
-            losses = target_losses(self._head, self.logit_map, hidden, batch.labels[own], self.vocabulary)
+                return -self._stock_score(batch, inserted, {}, temperature).losses
+            hidden, own, _ = self._run_batch(batch, inserted, {})
+            logit_map = self.logit_map.divided_by(temperature)
+            losses = target_losses(self._head, logit_map, hidden, batch.labels[own], self.vocabulary)
             return self._join_shards(-losses, own, len(batch.labels))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """On the fast path: [..., vocabulary] in fp32, from hidden states."""
+        return self.logit_map(self._head(hidden).float())
 
     def probe_values(self, batch: TokenBatch) -> Tensor:
         return -self.logprobs(batch)
@@ -105,7 +112,7 @@ class CausalLM(PackedNetwork):
     def _target_logits(self, batch: TokenBatch) -> tuple[TargetLogits, slice]:
         """Of the targets that this rank computes, and which of the batch's those are."""
         if self.fast:
-            hidden, own, _ = self._run_packed(batch, None, {})
+            hidden, own, _ = self._run_batch(batch, None, {})
             return TargetLogits(self._head, self.logit_map, hidden), own
         logits = [
             self._run_stock(batch, tokens, None, {}).logits[0, batch.predictors[targets] - tokens.start]
@@ -115,12 +122,18 @@ class CausalLM(PackedNetwork):
 
     def _score(self, batch: TokenBatch, inserted: InsertedEmbeddings | None, options: dict[str, bool]) -> _Scores:
         if self.fast:
-            hidden, own, output = self._run_packed(batch, inserted, options)
+            hidden, own, output = self._run_batch(batch, inserted, options)
             losses, correct = chunked_score(self._head, self.logit_map, hidden, batch.labels[own], self.vocabulary)
             return _Scores(losses, correct, own, output)
-        by_sample = []
+        return self._stock_score(batch, inserted, options)
+
+    def _stock_score(
+        self, batch: TokenBatch, inserted: InsertedEmbeddings | None, options: dict[str, bool], temperature: float = 1.0
+    ) -> _Scores:
+        by_sample, logit_map = [], LogitMap().divided_by(temperature)
         for tokens, targets in batch.samples():
             output = self._run_stock(batch, tokens, inserted, options)
-            by_sample.append(score(output.logits[0, batch.predictors[targets] - tokens.start], batch.labels[targets]))
+            logits = output.logits[0, batch.predictors[targets] - tokens.start]
+            by_sample.append(score(logit_map(logits.float()), batch.labels[targets]))
         losses, correct = by_sample[0] if len(by_sample) == 1 else map(torch.cat, zip(*by_sample, strict=True))
         return _Scores(losses, correct, slice(0, len(batch.labels)), output)

@@ -115,12 +115,17 @@ class PackedNetwork(Submodel, ABC):
             batch = batch.at(indices)
         with self._gradient_mode():
             if self.fast:
-                hidden, own, _ = self._run_packed(batch, None, {})
+                hidden, own, _ = self._run_batch(batch, None, {})
                 return self._join_shards(hidden, own, len(batch.predictors))
             with self._taking_head_input(skip_head=False) as taken:
                 for tokens, _ in batch.samples():
                     self._run_stock(batch, tokens, None, {})
             return torch.cat(taken)[batch.predictors]
+
+    @property
+    def device(self) -> torch.device:
+        """Where it computes. A sharded model knows that only inside the module's root."""
+        return self.network.get_input_embeddings().weight.device
 
     @property
     def _head(self) -> Any:
@@ -142,10 +147,10 @@ class PackedNetwork(Submodel, ABC):
     def _run_stock(
         self, batch: TokenBatch, tokens: slice, inserted: InsertedEmbeddings | None, options: dict[str, bool]
     ) -> Any:
-        with _keyed_dropout(batch, tokens), self._inserting(inserted, batch, tokens):
+        with _keyed_dropout(batch, tokens), self.inserting(inserted, batch, tokens):
             return self.network(input_ids=batch.ids[None, tokens], use_cache=False, **options)
 
-    def _run_packed(
+    def _run_batch(
         self, batch: TokenBatch, inserted: InsertedEmbeddings | None, options: dict[str, bool]
     ) -> tuple[Tensor, slice, Any]:
         """The hidden states before this rank's targets, which of the batch's targets those are, and the output."""
@@ -157,23 +162,27 @@ class PackedNetwork(Submodel, ABC):
         packing = Packing(batch.lengths, batch.bounds, batch.dropout_keys, group, sharing=batch.sharing)
         batch = batch.computed()
         tokens = slice(0, len(batch.ids)) if group is None else group.own(len(batch.ids))
-        targets, ids = batch.targets_within(tokens), batch.ids[None, tokens]
+        targets = batch.targets_within(tokens)
         predictors = batch.predictors[targets] - tokens.start
+        with _keyed_dropout(batch, tokens), self.inserting(inserted, batch, tokens):
+            hidden, output = self.run_packed(batch.ids[tokens], batch.positions[tokens], packing, predictors, **options)
+        return hidden, targets, output
+
+    def run_packed(
+        self, ids: Tensor, positions: Tensor, packing: Packing, indices: Tensor | None = None, **options: bool
+    ) -> tuple[Tensor, Any]:
+        """One call of the network on the fast path: the hidden states at these indices or at all, and its output."""
+        ids = ids[None]
         if self.last_mlp is not None:
-            self.last_mlp.limit_to(predictors, of=ids.numel())
+            self.last_mlp.limit_to(indices, of=ids.numel())
         for_mixers = {PACKING_ARGUMENT: packing} if self.mixers else {}
         # With a mask given, transformers doesn't search the positions for packed samples itself. A hybrid model would
         # wait for the device to look for padding in one of two dimensions.
         mask = torch.ones_like(ids[None] if self.mixers else ids)
-        with (
-            _keyed_dropout(batch, tokens),
-            self._inserting(inserted, batch, tokens),
-            self._taking_head_input(skip_head=True) as taken,
-            packed(packing),
-        ):
+        with self._taking_head_input(skip_head=True) as taken, packed(packing):
             output = self.network(
                 input_ids=ids,
-                position_ids=batch.positions[None, tokens],
+                position_ids=positions[None],
                 attention_mask=mask,
                 use_cache=False,
                 **for_mixers,
@@ -183,9 +192,9 @@ class PackedNetwork(Submodel, ABC):
             raise Unsupported("it doesn't call its output layer once")
         if self.last_mlp is not None:
             self.last_mlp.restore_in_backward(taken[0])
-        return taken[0].index_select(0, predictors), targets, output
+        return taken[0] if indices is None else taken[0].index_select(0, indices), output
 
-    def _inserting(
+    def inserting(
         self, inserted: InsertedEmbeddings | None, batch: TokenBatch, tokens: slice
     ) -> AbstractContextManager[Any]:
         """Around a call of the network on this range of the batch's tokens."""

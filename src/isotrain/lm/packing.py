@@ -1,14 +1,19 @@
 """What attention has to know about a packed batch, and about the layer that calls it."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from isotrain.lm.batch import Sharing
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.masks import Site
+
+if TYPE_CHECKING:
+    from isotrain.lm.generation.kv_cache import KVCache
+    from isotrain.lm.mixers import MixerStates
 
 
 @dataclass
@@ -22,6 +27,14 @@ class Packing:
     dropout: KeyedDropout | None = field(default_factory=KeyedDropout.current)
     #: Indices and masks that the first layer makes and the others use again.
     cache: dict[Any, Any] = field(default_factory=dict)
+    #: In generation: what attention and the recurrent layers keep of earlier tokens.
+    kv: "KVCache | None" = None
+    mixers: "MixerStates | None" = None
+
+    @classmethod
+    def of_single_tokens(cls, count: int, kv: "KVCache", mixers: "MixerStates | None") -> "Packing":
+        """The newest token of each reply. Only the caches are read."""
+        return cls([1] * count, torch.empty(0), torch.empty(0), kv=kv, mixers=mixers)
 
     def __post_init__(self) -> None:
         self.longest = max(self.lengths)  # compiled code that read the list would be compiled for each of its lengths

@@ -81,13 +81,19 @@ def _check_what_a_probe_cannot_see(model: PackedNetwork, longest: int) -> None:
         raise Unsupported("its convolutional or recurrent layers would carry state from one sample to the next")
     if getattr(config, "attn_temperature_tuning", False):
         raise Unsupported("attn_temperature_tuning depends on a token's place in the batch")
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        # `dynamic` scaling starts beyond the model's position limit, which no sample exceeds.
-        if settings.get("rope_type") == "longrope" and longest > settings["original_max_position_embeddings"]:
-            raise Unsupported("longrope scales positions by the longest sample of the batch")
+    if rope_depends_on_batch(model, longest):
+        raise Unsupported("longrope scales positions by the longest sample of the batch")
     if output_layer(network) is None:
         raise Unsupported("it has no separate output layer")
+
+
+def rope_depends_on_batch(model: PackedNetwork, longest: int) -> bool:
+    """`dynamic` scaling doesn't: it starts beyond the model's position limit, which no sample exceeds."""
+    rope = getattr(model.network.config.get_text_config(), "rope_parameters", None) or {}
+    return any(
+        settings.get("rope_type") == "longrope" and longest > settings["original_max_position_embeddings"]
+        for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    )
 
 
 class _Probe:
@@ -226,13 +232,13 @@ class _Probe:
         groups = [self._with_other_reply(self._sample(f"shared {n}", n, prompt=n // 2)) for n in lengths]
         batch = pack_groups(groups, [draw.key for draw in self.draws])
         stock, fast = (self._values(batch, self.draws, dtype, fast) for fast in (False, True))
-        _require_close(fast, stock, dtype, "a probe with shared prompts")
+        require_close(fast, stock, dtype, "a probe with shared prompts")
 
     def compare(self, dtype: torch.dtype) -> None:
         alone = zip(self.samples, self.draws, strict=True)
         stock = torch.cat([self._losses([sample], [draw], dtype, fast=False) for sample, draw in alone])
         fast = self._losses(self.samples, self.draws, dtype, fast=True)
-        _require_close(fast, stock, dtype, "a probe")
+        require_close(fast, stock, dtype, "a probe")
         if dtype == torch.float32:
             return
         # 16-bit rounding could hide a small leak from the check above. Shapes stay equal here, so rounding does too.
@@ -242,7 +248,7 @@ class _Probe:
             raise Unsupported("on a probe, editing one sample changed the losses of another")
 
 
-def _require_close(fast: Tensor, stock: Tensor, dtype: torch.dtype, probe: str) -> None:
+def require_close(fast: Tensor, stock: Tensor, dtype: torch.dtype, probe: str) -> None:
     allowed = _TOLERANCE[dtype] * stock.std() + 1e-6 * stock.abs().max()
     error = (fast - stock).square().mean().sqrt()
     if not error <= allowed:  # which catches NaN too

@@ -1,5 +1,6 @@
 """A reward model: transformers' sequence classifier with one label, on packed batches."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -24,6 +25,14 @@ RewardModelT = TypeVar("RewardModelT", bound="RewardModel")
 def scored_index(ids: NDArray[np.int32], padding_token: int | None) -> int:
     """As in transformers, the last token that isn't the padding token. If that is EOS, a final EOS isn't scored."""
     return int(np.flatnonzero(ids != padding_token).max(initial=0))
+
+
+def has_score_head(architecture: Any) -> bool:
+    """Whether transformers' classifier for this type is a decoder that scores its last token."""
+    if type(architecture) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return False
+    with torch.device("meta"):
+        return hasattr(AutoModelForSequenceClassification.from_config(copy.deepcopy(architecture)), "score")
 
 
 class RewardModel(PackedNetwork):

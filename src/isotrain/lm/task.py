@@ -22,6 +22,7 @@ from isotrain.lm.batch import Tokens
 from isotrain.lm.chat_rendering import prints_date
 from isotrain.lm.config import LanguageConfig, RandomTokens
 from isotrain.lm.examples import CachedExamples, MixedExamples, RandomExamples, TextExamples, detect_schemas
+from isotrain.lm.generation import Prompt, Sampling, generate_replies
 from isotrain.lm.model import CausalLM
 from isotrain.lm.packed_task import PackedTask, language_models
 from isotrain.lm.preview import preview
@@ -63,7 +64,7 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         if data.chat_template is not None:  # the run records the template itself, so it doesn't depend on the file
             self.tokenizer.chat_template = read_template(data.chat_template)
             data = data.replace(chat_template=self.tokenizer.chat_template)
-        data = data.replace(max_length=self.spec.max_length(data.max_length))
+        data = data.replace(max_length=self._checked_max_length())
         self.config = self.config.replace(model=self.spec.settings, data=data)
         self.row_tokenizer = self._make_row_tokenizer()
         self.wants_fast_path, self.longest_sample = self.config.runtime.fast_path, self.row_tokenizer.max_length
@@ -74,6 +75,10 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
     def with_defaults(self, config: LanguageConfigT) -> LanguageConfigT:
         """A copy with the task's own defaults filled in, before anything is loaded."""
         return config
+
+    def _checked_max_length(self) -> int:
+        """`data.max_length`, checked, or its default."""
+        return self.spec.max_length(self.config.data.max_length)
 
     def make_spec(self) -> CausalLMSpec:
         model, needs_tokenizer = self.config.model, not isinstance(self.config.data.train, RandomTokens)
@@ -187,29 +192,35 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
     def samples(self, model: ModelT, examples: Examples) -> Sequence[Sample]:
         if not isinstance(examples, TextExamples):
             return super().samples(model, examples)
-        settings, decode, shown = self.config.eval, self.spec.decode, []
+        settings, decode, prompts, shown = self.config.eval, self.spec.decode, [], []
         for index in range(min(settings.samples or 0, len(examples))):
             tokens = examples.tokens(index)
             start = max(tokens.answer_start, 1)
             prompt, reference = tokens.ids[:start].tolist(), tokens.ids[start:].tolist()
-            output = self._continuation(model, prompt, settings.max_new_tokens or _SAMPLE_TOKENS, temperature=0.0)
-            shown.append({"prompt": decode(prompt), "reference": decode(reference), "output": output})
-        return shown
+            limit = self._within_positions(prompt, settings.max_new_tokens or _SAMPLE_TOKENS)
+            prompts.append(Prompt(prompt, keys=[0], max_new_tokens=[limit]))
+            shown.append({"prompt": decode(prompt), "reference": decode(reference)})
+        if not prompts:
+            return []
+        _, trained = self._trained_language_model(model)
+        replies = generate_replies(trained, prompts, Sampling(temperature=0.0), root=model)
+        return [
+            {**sample, "output": decode(reply.without_stop)} for sample, [reply] in zip(shown, replies, strict=True)
+        ]
+
+    def _within_positions(self, prompt: Sequence[int], max_new_tokens: int) -> int:
+        return int(min(max_new_tokens, (self.spec.position_limit or math.inf) - len(prompt)))
 
     def generate(
         self, model: ModelT, prompt: str, index: int, *, max_new_tokens: int = 256, temperature: float = 0.0
     ) -> str:
         ids = self.row_tokenizer.prompt_ids(self._kind, prompt)
         self.spec.check_length("The prompt's length", len(ids) + 1)
-        return self._continuation(model, ids, max_new_tokens, temperature)
-
-    def _continuation(self, model: nn.Module, prompt: list[int], max_new_tokens: int, temperature: float) -> str:
         _, trained = self._trained_language_model(model)
-        room = (self.spec.position_limit or math.inf) - len(prompt)
         generate = trained.generate
         if trained is not model:
             generate = partial(call_in_root, model, generate)
-        ids = generate(torch.tensor(prompt).to(self.device), int(min(max_new_tokens, room)), temperature)
+        ids = generate(torch.tensor(ids).to(self.device), self._within_positions(ids, max_new_tokens), temperature)
         return self.spec.decode(ids[:-1] if ids[-1] in stop_tokens(trained.network) else ids)
 
     def _trained_language_model(self, model: nn.Module) -> tuple[str, Any]:

@@ -110,6 +110,28 @@ class Sharding:
                 unit.set_requires_all_reduce(last, recurse=False)
 
     @contextmanager
+    def keeping_weights(self, part: nn.Module, fit: bool) -> Iterator[bool]:
+        """Gathers the blocks of `part` once, and yields True; or yields False if each pass has to gather them.
+
+        `fit` says whether there is room for the blocks that stage 3 would free. Call it inside the root.
+        """
+        frees = self.rules.frees_gathered_block(offloaded=False)
+        if self._offloaded or (frees and not fit):
+            yield False
+            return
+        inside = set(part.modules())
+        blocks = [unit for unit in self._units[:-1] if unit in inside]
+        for block in blocks:
+            block.set_reshard_after_forward(False, recurse=False)
+            block.unshard()
+        try:
+            yield True
+        finally:
+            for block in blocks if frees else []:
+                block.set_reshard_after_forward(True, recurse=False)
+                block.reshard()
+
+    @contextmanager
     def forward_only(self) -> Iterator[None]:
         """Without a backward pass, gathered weights would stay in the place of the shards."""
         try:

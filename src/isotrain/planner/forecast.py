@@ -126,7 +126,7 @@ class MemoryModel:
             peaks += [each.after_blocks_backward + [0, self.units[-1].gradients] for each in workload.training]  # noqa: RUF005
         peaks += [peak for each in workload.validation for peak in each.phase_peaks(0)]
         small, large = max(peaks, key=sum)
-        return small, large
+        return (small, large) if small + large >= workload.generation_bytes else (workload.generation_bytes, 0)
 
     def _peak_outside_passes(self, offload: OffloadRules, weights: int, state: int) -> int:
         """The most of three: frozen encoders, loading, and what happens between steps."""

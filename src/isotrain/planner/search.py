@@ -22,7 +22,7 @@ from isotrain.parallel.sharding import ShardingRules
 from isotrain.parallel.world import World
 from isotrain.planner.forecast import MIB, Breakdown, MemoryModel
 from isotrain.planner.skeleton import Skeleton
-from isotrain.planner.workload import WorkloadMeter
+from isotrain.planner.workload import Workload, WorkloadMeter
 from isotrain.task import Task, count_flops
 from isotrain.terminal import log
 from isotrain.weights.submodel import Submodel
@@ -219,8 +219,8 @@ class Planner:
 
     # The search. `extra` is memory that is needed beside the estimate.
 
-    def estimate(self, choice: MemoryChoice, saving_bytes: int = 0) -> Estimate:
-        workload = self.workload(choice.micro_batch_tokens)
+    def estimate(self, choice: MemoryChoice, saving_bytes: int = 0, workload: Workload | None = None) -> Estimate:
+        workload = workload or self.workload(choice.micro_batch_tokens)
         breakdown = self.memory.breakdown(choice, workload, saving_bytes)
         seconds = self.memory.step_seconds(choice, workload)
         return Estimate(choice, breakdown, seconds, self.memory.offloaded_bytes(choice))
@@ -278,10 +278,15 @@ class Planner:
         estimate = found or self.smallest()
         choice, workload = estimate.choice, self.workload(estimate.choice.micro_batch_tokens)
 
+        gathering = self._gathering_for_generation(workload)
+        gathers = gathering is not None and self._fits(self.estimate(choice, workload=gathering), compiler_bytes)
+        if gathering is not None and gathers:
+            workload, estimate = gathering, self.estimate(choice, workload=gathering)
+
         copy_bytes = self.checkpoint_bytes if on_cpu else 0
         saves_in_background = not choice.offload_parts and self._fits(estimate, compiler_bytes + copy_bytes)
         if saves_in_background and self._saves_midway(estimate):
-            estimate = self.estimate(choice, copy_bytes)
+            estimate = self.estimate(choice, copy_bytes, workload)
         overhead = estimate.breakdown.overhead + compiler_bytes
         estimate = replace(estimate, breakdown=estimate.breakdown._replace(overhead=overhead))
 
@@ -297,9 +302,17 @@ class Planner:
             saves_in_background=saves_in_background,
             heap_limit=heap_limit,
             flops_per_token=self._flops_per_token,
+            gathers_for_generation=gathers,
         )
         samples_per_pass = self.skeleton.task.samples_per_pass(self.skeleton.model)
         return Forecast(plan, estimate, self.limit, found is not None, traced, samples_per_pass)
+
+    def _gathering_for_generation(self, workload: Workload) -> Workload | None:
+        """At stage 3: the workload if all blocks stay gathered while a step's replies are generated."""
+        if not workload.generation_bytes or not self.memory.sharding.frees_gathered_block(offloaded=False):
+            return None
+        gathered = sum(block.gathered for block in self.memory.units[:-1])
+        return workload._replace(generation_bytes=workload.generation_bytes + gathered)
 
     def _saves_midway(self, estimate: Estimate) -> bool:
         settings, steps = self.config.checkpoint, self.data.steps
@@ -357,6 +370,6 @@ def unchecked_forecast(task: Task, config: TaskConfig, data: RunData, machine: M
 def _usual_eval_interval(task: Task, config: TaskConfig, data: RunData) -> int | None:
     """Ten times a run, but never at a higher cost than that of the training since the last time."""
     if data.validation is None:
-        return None
+        return math.ceil(data.steps / 10) if task.evaluates_without_validation and config.eval.samples else None
     cost_in_steps = task.evaluation_cost * len(data.validation) / config.train.batch_size
     return math.ceil(max(data.steps / 10, cost_in_steps))

@@ -20,7 +20,7 @@ from isotrain.planner.trace_cache import cached_trace, code_identity
 from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.keys import seeded
 from isotrain.randomness.masks import sample_keys
-from isotrain.task import Task
+from isotrain.task import Task, evaluates_whole_set
 from isotrain.terminal import log
 
 # A run of up to this many samples has its real micro-batches listed. A longer one is planned for the worst possible.
@@ -39,6 +39,8 @@ class Workload(NamedTuple):
     #: In a typical step, on one rank.
     micro_batches: int
     tokens: int
+    #: Beside the model, while a step's replies are generated.
+    generation_bytes: int = 0
 
 
 class WorkloadMeter:
@@ -91,7 +93,8 @@ class WorkloadMeter:
         batch_bytes = sum(x.nbytes for x in tree_leaves(batch) if isinstance(x, Tensor))
         training_footprints = [measure(training, draws, True) for draws in heavy]
         validation_footprints = []
-        if validation is not None:  # without a backward pass, only a much larger micro-batch can set the peak
+        if validation is not None and not evaluates_whole_set(self._task):
+            # Without a backward pass, only a much larger micro-batch can set the peak.
             most_tokens = max(sum(map(training.size, draws)) for draws in heavy)
             for draws in _heaviest(_worst_cases(validation, splitter, len(validation)), validation):
                 if sum(map(validation.size, draws)) > 1.25 * most_tokens:
@@ -103,7 +106,16 @@ class WorkloadMeter:
             batch_bytes=2 * batch_bytes,  # the next one is being loaded
             micro_batches=len(typical.micro_batches),
             tokens=sum(typical.sizes) // layout.processes,
+            generation_bytes=self._generation_bytes(micro_batch_tokens),
         )
+
+    def _generation_bytes(self, micro_batch_tokens: int) -> int:
+        dtype, ranks = self._rules.compute_dtype, self._rules.layout.processes
+        own = self._task.generation_bytes(self._model, micro_batch_tokens, ranks, dtype)
+        if own and dtype != torch.float32 and ranks == 1 and self._skeleton.config.memory.cap is None:
+            # Autocast then keeps its copies of the trained weights from one token to the next.
+            own += sum(unit.gradients for unit in self._skeleton.unit_bytes(self._rules)) // 2
+        return own
 
     def _draws(self, step: int) -> list[Draw]:
         if self._made is None:

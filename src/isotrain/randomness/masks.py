@@ -99,6 +99,13 @@ def token_keys(key: int, length: int) -> Tensor:
     return _mix(_index_keys(length, key, _CPU) ^ _int32(key >> 32))
 
 
+def uniform_by_keys(low: Tensor, high: Tensor, position: Tensor, count: int) -> Tensor:
+    """[rows, count] in float64, strictly between 0 and 1, from the int32 halves of each row's key and a position."""
+    rows = _mix(_mix(low ^ _mix(position.int())) ^ high)
+    words = _mix(rows[:, None] ^ index_keys(0, 1, count, low.device))
+    return (words.double() + (2**31 + 0.5)) / 2**32
+
+
 def head_row_keys(site: Site, rows: Tensor, heads: int, first_head: int = 0) -> Tensor:
     """[heads, rows]."""
     return index_keys(site, 0, first_head + heads, rows.device)[first_head:, None] ^ rows

@@ -36,8 +36,10 @@ class StepProgress:
         self._recent.append(metrics)
         seconds, tokens, flops = (sum(each[name] for each in self._recent) for name in ("seconds", "tokens", "flops"))
         left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
+        reward = f"  reward {metrics['reward']:.4f}" if "reward" in metrics else ""
         line = (
-            f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  {seconds / len(self._recent):.3g} s/step  "
+            f"step {step}/{self._steps}  loss {metrics['loss']:.4f}{reward}  "
+            f"{seconds / len(self._recent):.3g} s/step  "
             f"{tokens / seconds:,.0f} tokens/s  "
             f"{flops / seconds / 1e12:.3g} TFLOP/s  {metrics['peak_bytes'] / 2**30:.1f} GiB  {left} left"
         )

@@ -56,7 +56,7 @@ class Record:
             self.summary["skipped_steps"] += 1
             values = {name: metrics[name] for name in ("loss", "grad_norm", "loss_scale") if name in metrics}
             log.warning(f"step {step} was not finite and changed no weight: {describe_metrics(values)}")
-        self._progress.show(step, metrics)
+        self._progress.show(step, {**metrics, **renamed})
 
     def evaluation(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
         when = f"After step {step}" if step else "Before training"

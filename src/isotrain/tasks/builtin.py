@@ -48,6 +48,12 @@ def _distill(config: Config, hub: "Hub", exported: Path | None) -> "type[Task]":
     return DistillTask
 
 
+def _rl(config: Config, hub: "Hub", exported: Path | None) -> "type[Task]":
+    from isotrain.tasks.rl.task import RLTask
+
+    return RLTask
+
+
 def _speech(config: Config, hub: "Hub", exported: Path | None) -> "type[Task]":
     from isotrain.hub.architecture import load_architecture
 
@@ -82,6 +88,7 @@ BUILTIN = {
     "preference": Builtin(_preference),
     "reward": Builtin(_reward),
     "distill": Builtin(_distill),
+    "rl": Builtin(_rl),
     "speech": Builtin(_speech, packages=("av", "jiwer"), generate_arguments="AUDIO..."),
     "video": Builtin(_video, packages=("av", "diffusers", "PIL"), layers_field="depth"),
 }

@@ -3,11 +3,11 @@
 A run never uses it. It takes a checked copy in the task's own class, where a key of another task is an error.
 """
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import PrivateAttr, model_validator
 
-from isotrain.config.fields import Name, NonNegative, Section, settings_of, value_at
+from isotrain.config.fields import ModelName, Name, NonNegative, Positive, Section, Trait, settings_of, value_at
 from isotrain.config.parts import Source, TrainSource, ValidationSource
 from isotrain.config.sections import TaskConfig
 from isotrain.lm.config import LanguageConfig, LanguageData, LanguageModel, RandomTokens
@@ -15,6 +15,7 @@ from isotrain.tasks.distill.config import DistillConfig, DistillMethod
 from isotrain.tasks.post_training import PostTrainingConfig
 from isotrain.tasks.preference.config import PreferenceConfig, PreferenceMethod
 from isotrain.tasks.reward.config import RewardConfig, RewardMethod
+from isotrain.tasks.rl.config import RLConfig, RLEval, RLMethod
 from isotrain.tasks.speech.config import (
     SpeechEval,
     SpeechLLMConfig,
@@ -32,6 +33,7 @@ TASK_CONFIGS: dict[str, list[type[TaskConfig]]] = {
     "preference": [PreferenceConfig],
     "reward": [RewardConfig],
     "distill": [DistillConfig],
+    "rl": [RLConfig],
     "speech": [SpeechLLMConfig, WhisperConfig],
     "video": [DiTTaskConfig, WanConfig],
 }
@@ -63,9 +65,16 @@ class AnyModel(RecordsReads, LanguageModel, SpeechLLMModel, DiTModel):
     pass
 
 
-class AnyMethod(RecordsReads, PreferenceMethod, RewardMethod, DistillMethod):
+class AnyMethod(RecordsReads, PreferenceMethod, RewardMethod, DistillMethod, RLMethod):
+    name: Literal["dpo", "ipo", "simpo", "orpo", "kto", "grpo", "rloo"] = "dpo"  # type: ignore[assignment]
+    """The [preference loss](post-training.md#preference-tuning). For RL, `grpo` (its default) or `rloo`."""
     beta: NonNegative | None = None
-    """Preference: the rewards' scale, 0.1 or for SimPO 2. Distill: from 0, the default forward KL, to 1, reverse KL."""
+    """Preference: the rewards' scale, 0.1 or for SimPO 2. Distill: from 0, the default forward KL, to 1, reverse KL.
+    RL: the weight of the KL penalty, 0 or for RLOO 0.05."""
+    reference: Annotated[ModelName | None, Trait.APPLIES_AFTER_TRAINING] = None
+    """DPO, IPO, KTO and RL's KL penalty: the frozen model to compare with. Default: the starting model."""
+    temperature: Positive = 1.0
+    """Divides the logits: of the teacher and the student, or in RL's sampling and loss."""
 
 
 class AnyData(RecordsReads, LanguageData, SpeechLLMData, WhisperData, VideoData):
@@ -73,7 +82,7 @@ class AnyData(RecordsReads, LanguageData, SpeechLLMData, WhisperData, VideoData)
     validation: ValidationSource[Source | RandomTokens | Shapes] = None  # type: ignore[assignment]
 
 
-class AnyEval(RecordsReads, SpeechEval, VideoEval):
+class AnyEval(RecordsReads, SpeechEval, VideoEval, RLEval):
     pass
 
 
@@ -83,7 +92,7 @@ class AnyRuntime(RecordsReads, SpeechRuntime):
 
 class Config(TaskConfig):
     task: Name = "text"
-    """`text`, `preference`, `reward`, `distill`, `speech`, `video`, or [your own](python.md#your-own-task)."""
+    """`text`, `preference`, `reward`, `distill`, `rl`, `speech`, `video`, or [your own](python.md#your-own-task)."""
     model: AnyModel = AnyModel()
     method: AnyMethod = AnyMethod()
     data: AnyData = AnyData()
@@ -92,10 +101,12 @@ class Config(TaskConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _learning_rate_of_task(cls, tree: Any) -> Any:
-        """So that a loaded config shows the rate that the run will have."""
+    def _defaults_of_task(cls, tree: Any) -> Any:
+        """So that a loaded config shows the rate and the method that the run will have."""
         task = tree.get("task") if isinstance(tree, dict) else None
         own = TASK_CONFIGS.get(task, [TaskConfig])[0] if isinstance(task, str) else TaskConfig
+        if own is RLConfig and isinstance(method := tree.get("method") or {}, dict):
+            tree = tree | {"method": {"name": RLMethod().name} | method}
         return own.with_learning_rate(tree) if issubclass(own, PostTrainingConfig) else tree
 
     @model_validator(mode="after")

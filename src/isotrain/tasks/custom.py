@@ -39,7 +39,7 @@ def load_task_class(task: str) -> "type[Task]":
     file, _, name = task.rpartition(":")
     if task.endswith(".py") or not name:
         raise UserError(f"task: {task} names no class; write it as FILE.py:Class")
-    module = _import_file(Path(file))
+    module = import_file(Path(file), "task")
     found = getattr(module, name, None)
     if not (isinstance(found, type) and issubclass(found, Task)):
         classes = [each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Task)]
@@ -58,12 +58,12 @@ def source_digest(task: str) -> str | None:
     return _digests.get(Path(task.rpartition(":")[0]).resolve()) if names_a_file(task) else None
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Once for each content, under a name that no other module has."""
+def import_file(path: Path, key: str) -> ModuleType:
+    """Once for each content, under a name that no other module has. `key` is the setting that named it."""
     try:
         path, source = path.resolve(), path.read_bytes()
     except (OSError, ValueError) as error:
-        raise UserError(f"task: can't read {path}: {getattr(error, 'strerror', error)}") from None
+        raise UserError(f"{key}: can't read {path}: {getattr(error, 'strerror', error)}") from None
     name = f"isotrain_task_{content_key(str(path), source.hex())[:12]}"
     _digests[path] = content_key(source.hex())
     if name in sys.modules:

@@ -1,5 +1,6 @@
 """The module that is trained: a language model whose first positions are projected audio."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -7,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from isotrain.hub.architecture import position_limit
 from isotrain.lm.batch import TokenBatch
+from isotrain.lm.generation import Prompt, Sampling, generate_own_replies, has_cached_decoder
 from isotrain.lm.model import CausalLM
 from isotrain.lm.network import InsertedEmbeddings
+from isotrain.lm.probe import rope_depends_on_batch
 from isotrain.models.projectors import Projector, QFormerProjector
 from isotrain.randomness.dropout import drawing_from
 from isotrain.randomness.keys import derive
@@ -75,11 +79,28 @@ class SpeechModel(nn.Module):
         return torch.cat(projected)
 
     def _transcribe(self, utterances: Sequence[Utterance], audio: Tensor, beams: int) -> list[str]:
+        clips = audio.split([each.positions for each in utterances])
+        limit = position_limit(self.language.network.config) or sys.maxsize
+        is_greedy = beams == 1 and not rope_depends_on_batch(self.language, limit)
+        if is_greedy and has_cached_decoder(self.language):
+            written = self._decode_greedily(utterances, clips)
+        else:
+            written = self._decode_stock(utterances, clips, beams)
+        return [self.to_text(ids).strip() for ids in written]
+
+    def _decode_greedily(self, utterances: Sequence[Utterance], clips: Sequence[Tensor]) -> list[list[int]]:
+        prompts = [
+            Prompt([0] * len(clip) + each.prompt.tolist(), keys=[0], max_new_tokens=[each.budget], embeddings=clip)
+            for each, clip in zip(utterances, clips, strict=True)
+        ]
+        replies = generate_own_replies(self.language, prompts, Sampling(temperature=0.0))
+        return [reply.without_stop for [reply] in replies]
+
+    def _decode_stock(self, utterances: Sequence[Utterance], clips: Sequence[Tensor], beams: int) -> list[list[int]]:
         network, prompts = self.language.network, []
-        for utterance, encoded in zip(utterances, audio.split([each.positions for each in utterances]), strict=True):
+        for utterance, encoded in zip(utterances, clips, strict=True):
             words = network.get_input_embeddings()(utterance.prompt)
             prompts.append(torch.cat([encoded.to(words.dtype), words]))
         with self.language.stock_path():
             budgets = [each.budget for each in utterances]
-            written = decode(network, prompts, budgets, beams, sharded=isinstance(self, FSDPModule))
-        return [self.to_text(ids).strip() for ids in written]
+            return decode(network, prompts, budgets, beams, sharded=isinstance(self, FSDPModule))

@@ -1,0 +1,1 @@
+"""Reinforcement learning: the model samples replies, rewards score them, and GRPO or RLOO learns from the scores."""
