@@ -49,6 +49,7 @@ endif
 benchmark: install .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py $(DATA) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/post_training.py $(DATA)/text/preferences/train.jsonl --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/rl.py $(DATA)/text/preferences/train.jsonl --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/sharded_memory.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/speech_speed.py $(DATA)/speech/digits/train.jsonl $(DATA)/speech/sentences/train.jsonl

@@ -42,10 +42,13 @@ def matmul_tuning(device_type: str, precision: str, flops_per_token: float) -> M
     return None
 
 
+def is_amd() -> bool:
+    return bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD has it
+
+
 def onednn_is_faster() -> bool:
     features = torch.cpu.get_capabilities()
-    is_amd = features.get("sse4a")  # only AMD has it
-    return bool(is_amd and features.get("avx512_bf16") and not features.get("amx_bf16"))
+    return bool(is_amd() and features.get("avx512_bf16") and not features.get("amx_bf16"))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from isotrain import cpu
 from isotrain.data.feed import to_device
 from isotrain.lm.batch import TokenBatch, Tokens, pack
 from isotrain.lm.generation.kv_cache import KVCache, chunks_of_prompts
@@ -74,12 +75,13 @@ class Decoder:
             self._mixer_states.select(self.cache.rows.owners)
         self._choose(self._model.logits(hidden)[self.cache.rows.owners], self.cache.rows.position)
         replay = Replay(self._next_token)
-        while (alive := self._alive(replay)).any():
-            if not alive.all():
-                self._keep(alive)
-                replay.forget()
-            replay.run(may_capture=self._may_replay and not self.cache.rows.reads_host)
-            self.cache.rows.written += 1
+        with cpu.few_row_matmuls(self._model.network, self._device):
+            while (alive := self._alive(replay)).any():
+                if not alive.all():
+                    self._keep(alive)
+                    replay.forget()
+                replay.run(may_capture=self._may_replay and not self.cache.rows.reads_host)
+                self.cache.rows.written += 1
         tokens, logprobs, entropies = self._written
         return cut_replies(tokens, logprobs, entropies, self._limits.tolist(), self._stops)
 

@@ -23,7 +23,7 @@ from isotrain.errors import UserError
 from isotrain.inference import current_inference
 from isotrain.lm import CausalLM, LanguageTask
 from isotrain.lm.examples import detect_schemas
-from isotrain.lm.generation import Prompt, Sampling, generate_replies, generation_bytes
+from isotrain.lm.generation import Prompt, Reply, Sampling, generate_replies, generation_bytes
 from isotrain.lm.preview import length_bars
 from isotrain.randomness.keys import derive
 from isotrain.task import Sample
@@ -192,15 +192,20 @@ class RLTask(LanguageTask[RLConfig, Policy]):
 
     # Sampling and scoring
 
-    def prompt_for(self, question: Question, key: int, group: int, max_new_tokens: int) -> Prompt:
-        return Prompt(question.ids, [derive(key, "reply", number) for number in range(group)], [max_new_tokens] * group)
+    def write_replies(
+        self, model: Policy, questions: Sequence[Question], prompts: Sequence[Prompt], sampling: Sampling
+    ) -> list[list[Reply]]:
+        """A subclass may go by the questions' columns here."""
+        return generate_replies(model, prompts, sampling)
 
     def _sample_and_score(
         self, model: Policy, examples: PromptExamples, draws: Sequence[Draw], decoding: _Decoding
     ) -> tuple[list[Group], Scores]:
-        questions, groups = examples.batch(draws), []
-        prompts = [self.prompt_for(each, draw.key, *decoding[1:]) for each, draw in zip(questions, draws, strict=True)]
-        written = generate_replies(model, prompts, decoding.sampling)
+        questions, prompts, groups = examples.batch(draws), [], []
+        for question, draw in zip(questions, draws, strict=True):
+            keys = [derive(draw.key, "reply", number) for number in range(decoding.group)]
+            prompts.append(Prompt(question.ids, keys, [decoding.max_new_tokens] * decoding.group))
+        written = self.write_replies(model, questions, prompts, decoding.sampling)
         for draw, question, replies in zip(draws, questions, written, strict=True):
             groups.append(
                 Group(draw.index, question, replies, [self.spec.decode(each.without_stop) for each in replies])
