@@ -20,21 +20,27 @@ from isotrain.cpu.onednn import onednn_is_faster
 MODEL = f"{TINY}/language" if TINY else "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP = 4, 8
 SHORTEST, LONGEST = sized((8, 96), (2, 6))
-PEER_SETTINGS = ["--micro 2", "--micro 4", "--micro 8"]
+PEER_SETTINGS = ["--micro 2", "--micro 8", "--micro 4 --cache static"]
 HERE = Path(__file__).parent
 
 
-def write_prompts(source: Path, path: Path) -> None:
-    """As plain texts in the model's chat format, so that both sides have the very same tokens."""
+def write_prompts(source: Path, path: Path, even: bool) -> None:
+    """As plain texts in the model's chat format, so that both sides have the very same tokens.
+
+    `even` takes the prompts of about the median length, so that the peer pads them little.
+    """
     from transformers import AutoTokenizer
 
     tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
-    with source.open(encoding="utf-8") as file, path.open("w") as prompts:
-        for _, line in zip(range(PROMPTS), file, strict=False):
-            messages = json.loads(line)["prompt"]
-            text = messages[-1]["content"]
-            if tokenizer.chat_template:
-                text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    with source.open(encoding="utf-8") as file:
+        chats = [json.loads(line)["prompt"] for line in file]
+    texts = [chat[-1]["content"] for chat in chats]
+    if tokenizer.chat_template:
+        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    if even:
+        texts = sorted(texts, key=lambda text: len(tokenizer(text).input_ids))[(len(texts) - PROMPTS) // 2 :]
+    with path.open("w") as prompts:
+        for text in texts[:PROMPTS]:
             lengths = [rng.randint(SHORTEST, LONGEST) for _ in range(GROUP)]
             print(json.dumps({"prompt": text, "lengths": lengths}), file=prompts)
             print(f"A prompt of {len(tokenizer(text).input_ids)} tokens, with replies of {lengths}", file=sys.stderr)
@@ -70,6 +76,9 @@ def main() -> None:
     parser.add_argument("--peers", help="the Python of the peers' environment")
     parser.add_argument("--ours-only", action="store_true")
     parser.add_argument("--settings", nargs="+", default=PEER_SETTINGS, help="the peer settings to search")
+    parser.add_argument(
+        "--prompts", choices=["even", "first"], default="even", help="of equal lengths, or as they come"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2)
     options = parser.parse_args()
@@ -77,7 +86,7 @@ def main() -> None:
         parser.error("give --peers, or --ours-only")
     tuning = OUR_ALLOCATOR | ({ONEDNN: "1"} if onednn_is_faster() else {})
     with tempfile.TemporaryDirectory() as scratch:
-        write_prompts(options.data, data := Path(scratch, "prompts.jsonl"))
+        write_prompts(options.data, data := Path(scratch, "prompts.jsonl"), options.prompts == "even")
 
         def ours() -> Result:
             return run([sys.executable, "-m", "isotrain", "train"], data, options.steps)

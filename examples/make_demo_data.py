@@ -1,4 +1,4 @@
-"""Writes the data of the `demo` recipe: made-up café orders, each with its JSON.
+"""Writes the data of two recipes. For `demo`, made-up café orders with their JSON; for `grpo`, numbers to compare.
 
 python examples/make_demo_data.py src/isotrain/recipes
 """
@@ -30,7 +30,17 @@ def order(rng: random.Random) -> tuple[str, str]:
     return f"Order: {sentence[0].upper()}{sentence[1:]}\nTicket:", f" {ticket}"
 
 
-def main(folder: Path) -> None:
+def write_comparisons(folder: Path) -> None:
+    rng, lines = random.Random(0), []
+    for _ in range(292):
+        numbers = rng.sample(range(10, 100), 4)
+        question = f"Which is the largest of these numbers: {', '.join(map(str, numbers))}?"
+        lines.append(json.dumps({"question": question, "answer": max(numbers)}) + "\n")
+    (folder / "grpo-train.jsonl").write_text("".join(lines[:192]))
+    (folder / "grpo-validation.jsonl").write_text("".join(lines[192:]))
+
+
+def write_orders(folder: Path) -> None:
     rng, orders = random.Random(0), {}
     while len(orders) < 264:
         orders.update([order(rng)])
@@ -40,4 +50,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    write_orders(Path(sys.argv[1]))
+    write_comparisons(Path(sys.argv[1]))

@@ -26,6 +26,7 @@ RUNS = {
     "memory_large.py --tokens 16": r"Step 3 repeated exactly",
     "memory_forecast.py . --only SmolLM2": r"\| SmolLM2 \| \d",
     "post_training.py text/preferences.jsonl --ours-only --steps 2": r"(\| (dpo|reward).* \| \d.*\n){3}",
+    "rl.py text/preferences.jsonl --ours-only --steps 1": r"A step takes \d",
     "wan_sizes.py": r"\| tiny \| all \| 8 of 80 GiB \| \d",
     "deepspeed_parity.py --ours-only --configs 'stage 1, no scheduler'": r"the last rate is 0\.003",
     "speech_speed.py speech/digits/train.jsonl --steps 2 --batch 1 --micro 1": r"With padding, the losses differ by",
@@ -64,5 +65,5 @@ def test_a_script_runs(line, inputs):
 def test_no_script_is_left_out():
     """Those scripts start the peers."""
     scripts = {path.name for path in BENCHMARKS.glob("*.py") if "__main__" in path.read_text()}
-    peers = {"text_peer.py", "loop_peer.py", "speech_peer.py", "whisper_peer.py", "pairs_peer.py"}
+    peers = {"text_peer.py", "loop_peer.py", "speech_peer.py", "whisper_peer.py", "pairs_peer.py", "rl_peer.py"}
     assert scripts - peers == {line.split()[0] for line in RUNS}

@@ -47,7 +47,7 @@ def choose(logits: Tensor, sampling: Sampling, keys: Tensor, position: Tensor) -
     weights = shifted.clamp_(min=-1e30).exp()  # some models forbid tokens with -inf
     totals = weights.sum(-1)
     entropy = totals.log() - (weights * shifted).sum(-1) / totals
-    token = _draw(_truncated(weights, sampling), keys, position) if sampling.temperature else logits.argmax(-1)
+    token = draw(_truncated(weights, sampling), keys, position) if sampling.temperature else logits.argmax(-1)
     return Choice(token, shifted.gather(1, token[:, None])[:, 0] - totals.log(), entropy)
 
 
@@ -65,12 +65,13 @@ def _truncated(weights: Tensor, sampling: Sampling) -> Tensor:
     return weights * (weights >= smallest_kept)
 
 
-def _draw(weights: Tensor, keys: Tensor, position: Tensor) -> Tensor:
-    replies, vocabulary = weights.shape
+def draw(weights: Tensor, keys: Tensor, position: Tensor) -> Tensor:
+    """A token for each key. `weights` are probabilities up to a factor, with a row for each key or one for all."""
+    rows, vocabulary = weights.shape
     size = math.isqrt(vocabulary - 1) + 1
-    blocks = F.pad(weights, (0, size * size - vocabulary)).view(replies, size, size)
+    blocks = F.pad(weights, (0, size * size - vocabulary)).view(rows, size, size)
     # The largest weight over exponential noise is the largest log-weight plus Gumbel noise.
     noise = -uniform_by_keys(keys[:, 0], keys[:, 1], position, 2 * size).log()
     block = (blocks.sum(-1) / noise[:, :size]).argmax(-1)
-    own = blocks.gather(1, block[:, None, None].expand(-1, 1, size))[:, 0]
+    own = blocks.expand(len(keys), -1, -1).gather(1, block[:, None, None].expand(-1, 1, size))[:, 0]
     return block * size + (own / noise[:, size:]).argmax(-1)
