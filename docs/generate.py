@@ -24,7 +24,7 @@ def members(annotation: object) -> Iterator[object]:
 
 def row(setting: Setting) -> str:
     field, types = setting.field, list(members(setting.field.annotation))
-    meaning = field.description.replace("(config.md#", "(#")
+    meaning = field.description.replace("(config.md#", "(#").replace("\n", " ")
     choices = [f"`{value}`" for each in types if get_origin(each) is Literal for value in get_args(each)]
     if len(choices) > 1 and list not in map(get_origin, types):
         meaning += f" Takes {', '.join(choices)}."

@@ -92,6 +92,11 @@ def test_the_commands_of_a_page(page, tiny, footage, tmp_path, monkeypatch):
             "task": "preference",
             "data": {"train": write_jsonl(tmp_path / "a.jsonl", make_pairs(9)), "holdout": 0.3},
         }
+    if page.stem == "rl":
+        (tmp_path / "rewards.py").write_text(blocks(page, "python")[0])
+        job = yaml.safe_load(blocks(page, "yaml")[0]) | {"model": job["model"]}
+        job["method"] |= {"group": 2, "max_new_tokens": 3}
+        write_jsonl(tmp_path / "prompts.jsonl", [{"question": f"the {n}", "answer": n} for n in range(10)])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "job.yaml").write_text(yaml.dump(job))
     (tmp_path / "ds_config.json").write_text('{"train_batch_size": 8, "zero_optimization": {"stage": 2}}')
