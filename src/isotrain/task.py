@@ -104,6 +104,8 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     steps_per_batch = 1
     #: Whether a run without validation data still stops for `samples` ten times, and not only at its end.
     evaluates_without_validation = False
+    #: False keeps `state_dict` in checkpoints, and out of the export.
+    exports_state = True
     #: Set by `verify`: the results of `sample_once`, by step.
     sampled_steps: dict[int, Any] | None = None
     #: Set by `skeleton`: how much memory `build` allocates, beside empty parameters and views of mapped files.

@@ -52,11 +52,18 @@ def test_a_cuda_graph_writes_what_the_kernels_write_one_by_one(tiny, tmp_path):
     engine.model.network.generation_config.eos_token_id = None
     prompts, replays = make_prompts(replies=3, lengths=(30,), limit=60), []
     replay = torch.cuda.CUDAGraph.replay
+    generate(engine, prompts, Sampling())  # the probes
     with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))):
         with_graph = generate(engine, prompts, Sampling())
     with mock.patch.object(Replay, "_capture"):
         np.testing.assert_equal(generate(engine, prompts, Sampling()), with_graph)
     assert len(replays) == 58
+
+    reserved = []
+    for _ in range(20):
+        generate(engine, prompts, Sampling())
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[1]
 
 
 @pytest.mark.simulated

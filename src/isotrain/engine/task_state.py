@@ -28,7 +28,7 @@ def state_json(task: Task) -> str:
 
 
 def export_state(task: Task, folder: Path) -> None:
-    if task.state_dict():
+    if task.exports_state and task.state_dict():
         (folder / STATE_FILE).parent.mkdir(exist_ok=True)
         tensors = {name: tensor.clone() for name, tensor in state_tensors(task).items()}
         save_file(tensors, folder / STATE_FILE, metadata={"values": state_json(task)})

@@ -88,7 +88,7 @@ class WorkloadMeter:
         training, validation, layout = self._made or self._data.training, self._data.validation, self._rules.layout
         max_samples = self._task.samples_per_pass(self._model)
         splitter = BatchSplitter(micro_batch_tokens * layout.sequence, max_samples, 0, layout.size("data"))
-        heavy = _heaviest(self._micro_batches(splitter), training)
+        heavy = self._heaviest_in_training(splitter)
         batch = training.sketch(heavy[0]) if counts_batch else []
         batch_bytes = sum(x.nbytes for x in tree_leaves(batch) if isinstance(x, Tensor))
         training_footprints = [measure(training, draws, True) for draws in heavy]
@@ -116,6 +116,15 @@ class WorkloadMeter:
             # Autocast then keeps its copies of the trained weights from one token to the next.
             own += sum(unit.gradients for unit in self._skeleton.unit_bytes(self._rules)) // 2
         return own
+
+    def _heaviest_in_training(self, splitter: BatchSplitter) -> list[list[Draw]]:
+        """Of made-up examples, each bucket is a worst case of its own."""
+        if self._made is None:
+            return _heaviest(self._micro_batches(splitter), self._data.training)
+        by_bucket: dict[object, list[list[Draw]]] = {}
+        for draws in self._micro_batches(splitter):
+            by_bucket.setdefault(self._made.bucket(draws[0]), []).append(draws)
+        return [draws for own in by_bucket.values() for draws in _heaviest(iter(own), self._made)]
 
     def _draws(self, step: int) -> list[Draw]:
         if self._made is None:

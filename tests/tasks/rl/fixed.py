@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from isotrain.commands.job import open_job
 from isotrain.lm.generation import Reply
@@ -43,13 +43,14 @@ VARIANTS = [
 ]
 
 
-def save_moved(base, folder):
+def save_moved(base, folder, distance):
     model = AutoModelForCausalLM.from_pretrained(base)
-    torch.manual_seed(2)
+    torch.manual_seed(round(1000 * distance))
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += 0.015 * torch.randn_like(parameter)
+            parameter += distance * torch.randn_like(parameter)
     model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
     return str(folder)
 
 

@@ -26,7 +26,8 @@ ROWS = make_prompts(7)[:PROMPTS]
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
     """The policy, a reference, and the policy after an update."""
-    return tiny("qwen3"), tiny("llama"), save_moved(tiny("qwen3"), tmp_path_factory.mktemp("moved"))
+    base = tiny("qwen3")
+    return base, *(save_moved(base, tmp_path_factory.mktemp("moved"), distance) for distance in (0.08, 0.015))
 
 
 def plain_loss(folders, method):

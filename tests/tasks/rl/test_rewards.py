@@ -25,7 +25,7 @@ from tests.tasks.text.test_spellings import turn
 from tests.tiny import make_tokenizer
 
 FUNCTIONS = """
-import asyncio, json
+import asyncio, functools, json
 from pathlib import Path
 import torch
 
@@ -56,6 +56,16 @@ def fragile(completion_ids, answer, trainer_state, **_):
     if trainer_state.global_step and Path(__file__).with_name("broken").exists():
         1 / ("5" not in answer)
     return [sum(ids) % 17 / 17 for ids in completion_ids]
+
+def for_each_reply(judge):
+    @functools.wraps(judge)
+    def batched(completions, answer, **_):
+        return map(judge, completions, answer)
+    return batched
+
+@for_each_reply
+def decorated(text, right):
+    return None if right == "1" else torch.tensor([len(text)])
 
 def too_few(**_): return [1.0]
 def one_number(**_): return 1.0
@@ -111,6 +121,13 @@ def test_nonsense_names_the_function_and_the_row(name, message, tiny, tmp_path, 
         start(rl_job(tmp_path, tiny(), rewards=[f"{file}:{name}"]))
 
 
+def test_a_decorated_function_works_and_replies_without_a_reward_are_reported(tiny, tmp_path, file):
+    isotrain.train(config := rl_job(tmp_path, tiny(), "train.steps=1", rewards=[f"{file}:decorated"]))
+    [step] = lines(config.output)
+    assert step["unscored"] == 0.25 and step["reward"] > 1
+    assert "train.jsonl, line 2 has no reward" in Path(config.output, "train.log").read_text()
+
+
 def fail_and_go_on(unbroken, config, flag):
     isotrain.train(unbroken)
     flag.touch()
@@ -153,6 +170,11 @@ def test_opening_a_run_runs_no_reward_code(tiny, tmp_path, file, call):
         ({"source": "final_number"}, "10-7", 7, 1),
         ({"source": "final_number"}, "Of 1,2,3 it is \\boxed{0.00001}", 1e-5, 1),
         ({"source": "final_number"}, "12, or 13", 12, 0),
+        ({"source": "final_number"}, "It is .5", 0.5, 1),
+        ({"source": "final_number"}, "So...5", 5, 1),
+        ({"source": "final_number"}, "-$5", -5, 1),
+        ({"source": "exact_match"}, "420", 420.0, 1),
+        ({"source": "exact_match"}, "true", True, 1),
         ({"source": "final_number"}, "no idea", 0, 0),
         ({"source": "regex", "pattern": "(?s)^<think>.*</think>"}, "<think>a\nb</think> c", None, 1),
         ({"source": "regex", "pattern": "^b"}, "ab", None, 0),

@@ -99,10 +99,11 @@ def test_verify_passes_on_a_fixed_rollout(tiny, tmp_path):
 
 def test_a_run_resumes_exactly_within_a_rollout_and_after_a_kill(tiny, tmp_path):
     def job(name):
-        settings = QUICK, LORA, "train.steps=9", "checkpoint.every=2", "eval={every: 4, samples: 1}"
+        settings = QUICK, LORA, "train.steps=8", "checkpoint.every=2", "eval={every: 4, samples: 1}"
         return rl_job(tmp_path / name, tiny(), *settings, validation=make_prompts(2, 1), updates=3, beta=0.1)
 
     isotrain.train(unbroken := job("unbroken"))
+    assert not Path(unbroken.output, "model/extra").exists()
     steps = lines(unbroken.output)
     assert [step["reward"] for step in steps[:3]] == [steps[0]["reward"]] * 3 != [step["reward"] for step in steps[3:6]]
     assert steps[0]["kl"] == steps[0]["clipped"] == 0 < steps[2]["kl"]

@@ -30,7 +30,7 @@ for case in work["cases"]:
         processing_class=AutoTokenizer.from_pretrained(work["model"]),
     )
     if trainer.ref_model is not None:
-        trainer.ref_model = AutoModelForCausalLM.from_pretrained(work["reference"])
+        trainer.ref_model.load_state_dict(load_file(work["reference"] + "/model.safetensors"), strict=False)
     trainer.current_gradient_accumulation_steps = 1
     model.train()
     inputs = trainer._prepare_inputs(next(iter(trainer.get_train_dataloader())))

@@ -10,7 +10,7 @@ from isotrain.data.feed import balance
 from isotrain.inference import current_inference
 from isotrain.lm.generation.decoder import Decoder
 from isotrain.lm.generation.memory import cached_tokens, fit_together
-from isotrain.lm.generation.probe import decoding_problem
+from isotrain.lm.generation.probe import decoding_problem, may_replay
 from isotrain.lm.generation.prompts import Prompt, Reply
 from isotrain.lm.generation.sampling import Sampling
 from isotrain.lm.generation.stock import decode_stock
@@ -48,7 +48,7 @@ def generate_own_replies(model: CausalLM, prompts: Sequence[Prompt], sampling: S
         with _in_lockstep(model, World() if weights_stay else inference.world):
             for numbers, batch in _batches(model, prompts, inference.micro_batch_tokens, has_cache):
                 if has_cache and not rope_depends_on_batch(model, batch[0].longest):
-                    decoder = Decoder(model, batch, sampling, stops, may_replay=weights_stay)
+                    decoder = Decoder(model, batch, sampling, stops, may_replay=weights_stay and may_replay(model))
                     written = iter(decoder.run(inference.micro_batch_tokens))
                     del decoder
                 else:

@@ -40,9 +40,10 @@ class Decoder:
     def __init__(
         self, model: CausalLM, prompts: Sequence[Prompt], sampling: Sampling, stops: Sequence[int], may_replay: bool
     ) -> None:
-        """`may_replay` says that a forward pass moves no weights, so that a CUDA graph can hold it."""
+        """`may_replay` lets a CUDA graph hold the work of a token."""
         self._model, self._prompts, self._sampling, self._stops = model, prompts, sampling, stops
-        self._device, self._may_replay = model.device, may_replay and not model.mixers
+        self._device, self._may_replay = model.device, may_replay
+        self.replay = Replay()
         self._lengths = [len(prompt.ids) for prompt in prompts]
         self._limits = np.array([limit for prompt in prompts for limit in prompt.max_new_tokens])
         owners = np.repeat(np.arange(len(prompts)), [len(prompt.keys) for prompt in prompts])
@@ -74,13 +75,11 @@ class Decoder:
         if self._mixer_states is not None:
             self._mixer_states.select(self.cache.rows.owners)
         self._choose(self._model.logits(hidden)[self.cache.rows.owners], self.cache.rows.position)
-        replay = Replay(self._next_token)
         with cpu.few_row_matmuls(self._model.network, self._device):
-            while (alive := self._alive(replay)).any():
+            while (alive := self._alive()).any():
                 if not alive.all():
                     self._keep(alive)
-                    replay.forget()
-                replay.run(may_capture=self._may_replay and not self.cache.rows.reads_host)
+                self.replay.run(self._next_token, may_capture=self._may_replay and not self.cache.rows.reads_host)
                 self.cache.rows.written += 1
         tokens, logprobs, entropies = self._written
         return cut_replies(tokens, logprobs, entropies, self._limits.tolist(), self._stops)
@@ -123,16 +122,17 @@ class Decoder:
         active.tokens.copy_(choice.token)
         active.stopped.logical_or_((choice.token[:, None] == self._stop_tokens).any(-1))
 
-    def _alive(self, replay: Replay) -> NDArray[np.bool_]:
+    def _alive(self) -> NDArray[np.bool_]:
         """The rows to go on with. On a GPU, some of them may have ended."""
         count = self.cache.rows.written + 1
         alive = self._limits[self._replies] > count
         if self._device.type == "cuda" and alive.any() and count % TOKENS_BETWEEN_CHECKS:
             return np.ones_like(alive)
         alive &= ~self._active.stopped.cpu().numpy()
-        return np.ones_like(alive) if replay.is_worth_keeping(int(alive.sum()), len(alive)) else alive
+        return np.ones_like(alive) if self.replay.is_worth_keeping(int(alive.sum()), len(alive)) else alive
 
     def _keep(self, alive: NDArray[np.bool_]) -> None:
+        self.replay.forget()
         order = self.cache.keep(alive)
         self._replies, rows = self._replies[order], self._on_device(order)
         self._active = _Active(*(each[rows] for each in self._active))

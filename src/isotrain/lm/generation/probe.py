@@ -1,4 +1,4 @@
-"""Decides whether a model may take the cached decoder, by comparing that with a pass over the whole replies."""
+"""Decides whether a model may take the cached decoder, and CUDA graphs, by comparing each with the slower way."""
 
 from weakref import WeakKeyDictionary
 
@@ -19,6 +19,7 @@ from isotrain.randomness.keys import derive, random_words
 from isotrain.terminal import log
 
 _problems: WeakKeyDictionary[CausalLM, str | None] = WeakKeyDictionary()
+_replay_problems: WeakKeyDictionary[CausalLM, str | None] = WeakKeyDictionary()
 
 
 def decoding_problem(model: CausalLM) -> str | None:
@@ -28,6 +29,27 @@ def decoding_problem(model: CausalLM) -> str | None:
         if _problems[model] is not None:
             log.warning(f"Generating through the stock generate, one prompt at a time, because {_problems[model]}.")
     return _problems[model]
+
+
+def may_replay(model: CausalLM) -> bool:
+    """Whether a CUDA graph of a token gives what its kernels give one by one. Call it while no weights move."""
+    if model.device.type != "cuda" or model.mixers:  # recurrent layers replace their states with new tensors
+        return False
+    if model not in _replay_problems:
+        _replay_problems[model] = _replay_problem(model)
+        if _replay_problems[model] is not None:
+            log.warning(f"Generating without a CUDA graph, which is slower, because {_replay_problems[model]}.")
+    return _replay_problems[model] is None
+
+
+def _replay_problem(model: CausalLM) -> str | None:
+    ids = random_words(derive("replay probe"), 5) % model.vocabulary
+    prompts = [Prompt(ids.astype(np.int32), keys=[1, 2], max_new_tokens=[6, 6])]
+    eager, replayed = (Decoder(model, prompts, Sampling(2.0), stops=[], may_replay=each) for each in (False, True))
+    expected, actual = (np.array([reply.logprobs for reply in each.run(len(ids))]) for each in (eager, replayed))
+    if replayed.replay.failure is not None:
+        return f"the model can't be captured ({replayed.replay.failure})"
+    return None if np.allclose(actual, expected, atol=0.05) else "a graph gave other tokens on a probe"
 
 
 def _problem(model: CausalLM) -> str | None:

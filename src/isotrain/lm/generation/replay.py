@@ -4,28 +4,27 @@ as long to launch a token's kernels as the GPU takes to run them."""
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 
 from isotrain.errors import brief
-from isotrain.terminal import log
 
 # With this many rows or fewer, a token's time is that of reading the weights, so fewer rows would save none.
 _ROWS_FOR_FREE = 64
 
 
 class Replay:
-    def __init__(self, work: Callable[[], None]) -> None:
-        self._work, self._runs = work, 0
+    def __init__(self) -> None:
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._is_impossible = False
+        self._runs = 0
+        #: Why a capture has failed. The work then runs without a graph.
+        self.failure: str | None = None
 
-    def run(self, may_capture: bool) -> None:
+    def run(self, work: Callable[[], None], may_capture: bool) -> None:
         """The first run with new shapes prepares all that can't be captured, such as a kernel's compilation."""
-        if self._graph is None and self._runs and may_capture and not self._is_impossible:
-            self._capture()
-        (self._work if self._graph is None else self._graph.replay)()
+        if self._graph is None and self._runs and may_capture and self.failure is None:
+            self._capture(work)
+        (work if self._graph is None else self._graph.replay)()
         self._runs += 1
 
     def forget(self) -> None:
@@ -36,30 +35,19 @@ class Replay:
         """A new graph costs as much as several tokens, so it is made only once half of many rows have ended."""
         return self._graph is not None and alive > 0 and (rows <= _ROWS_FOR_FREE or 2 * alive > rows)
 
-    def _capture(self) -> None:
-        graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
-        stream.wait_stream(torch.cuda.current_stream())
+    def _capture(self, work: Callable[[], None]) -> None:
+        graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.stream(stream), _refusing_waits():
-                # Other threads, such as the one that saves, may go on using the GPU.
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self._work()
-                finally:
-                    graph.capture_end()
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails wouldn't go back to it
+                # This also frees the memory of earlier graphs. The thread that saves may go on using the GPU.
+                torch.cuda.graph(graph, capture_error_mode="thread_local"),
+                _refusing_waits(),
+            ):
+                work()
             self._graph = graph
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
-            self._is_impossible = True
-            log.debug(f"Decoding without a CUDA graph: {brief(error)}")
-        torch.cuda.current_stream().wait_stream(stream)
-
-
-@cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream that it has met."""
-    return torch.cuda.Stream(device)
+            self.failure = brief(error)
 
 
 @contextmanager

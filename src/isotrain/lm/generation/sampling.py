@@ -55,14 +55,18 @@ def _truncated(weights: Tensor, sampling: Sampling) -> Tensor:
     """As in transformers, top-p counts the mass that top-k has left. Tokens that tie with the last one stay."""
     if sampling.top_k is None and sampling.top_p == 1:
         return weights
+    # Sorting takes several times the memory of what is sorted.
+    smallest_kept = torch.cat([_smallest_kept(some, sampling) for some in weights.chunk(4)])
+    return weights.masked_fill(weights < smallest_kept, 0)
+
+
+def _smallest_kept(weights: Tensor, sampling: Sampling) -> Tensor:
     vocabulary = weights.shape[-1]
     largest = weights.topk(min(sampling.top_k or vocabulary, vocabulary)).values
-    smallest_kept = largest[:, -1:]
-    if sampling.top_p < 1:
-        running = largest.cumsum(-1, dtype=torch.float64)
-        last = (running < sampling.top_p * running[:, -1:]).sum(-1, keepdim=True)
-        smallest_kept = largest.gather(1, last)
-    return weights * (weights >= smallest_kept)
+    if sampling.top_p == 1:
+        return largest.amin(-1, keepdim=True)
+    running = largest.cumsum(-1, dtype=torch.float64)
+    return largest.gather(1, (running < sampling.top_p * running[:, -1:]).sum(-1, keepdim=True))
 
 
 def draw(weights: Tensor, keys: Tensor, position: Tensor) -> Tensor:

@@ -8,7 +8,14 @@ from typing import Any
 
 from isotrain.tasks.rl.config import Reward
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_NUMBER = re.compile(
+    r"""
+    ((?<![\w)])-[$€£]?)?                                # a minus that is no subtraction
+    ((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?        # with commas between thousands, or without
+    |(?<![\w.])\.\d+)                                  # or without its leading zero
+    """,
+    re.VERBOSE,
+)
 _FENCE = re.compile(r"(?s)```(?:json)?\s*(.*?)\s*```")
 
 
@@ -18,7 +25,14 @@ def answer_column(settings: Reward) -> str | None:
 
 def _answers(value: object) -> list[str]:
     """A list holds several right answers."""
-    return [str(each) for each in (value if isinstance(value, list) else [value]) if each not in (None, "")]
+    return [_as_text(each) for each in (value if isinstance(value, list) else [value]) if each not in (None, "")]
+
+
+def _as_text(answer: object) -> str:
+    """As a reply would write it: true and not True, 42 and not 42.0, and no exponent."""
+    if isinstance(answer, bool):
+        return json.dumps(answer)
+    return format(Decimal(repr(answer)).normalize(), "f") if isinstance(answer, float) else str(answer)
 
 
 def exact_match(reply: str, answer: object) -> float | None:
@@ -28,12 +42,13 @@ def exact_match(reply: str, answer: object) -> float | None:
 
 def _last_number(text: str) -> Decimal | None:
     numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+    if not numbers:
+        return None
+    minus, digits = numbers[-1]
+    return Decimal(("-" if minus else "") + digits.replace(",", ""))
 
 
 def final_number(reply: str, answer: object) -> float | None:
-    if isinstance(answer, float):  # it might print with an exponent
-        answer = format(Decimal(repr(answer)), "f")
     numbers = [_last_number(each) for each in _answers(answer)]
     if None in numbers:
         raise ValueError(f"the answer {str(answer)[:60]!r} holds no number")

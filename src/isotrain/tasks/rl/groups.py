@@ -12,12 +12,12 @@ _PIECE_TOKENS, _PIECE_PROMPTS = 512, 3
 
 
 class Group(NamedTuple):
-    #: The prompt's number in its split.
-    index: int  # type: ignore[assignment]
     question: Question
     replies: list[Reply]
     #: Decoded, without special tokens.
     texts: list[str]
+    #: After a plain prompt, each with that prompt before it. Joining the two texts could double or lose a space.
+    whole_texts: list[str]
 
     @property
     def completions(self) -> list[Any]:

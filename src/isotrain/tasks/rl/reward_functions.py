@@ -7,7 +7,7 @@ import math
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Real
@@ -62,14 +62,19 @@ def check_arguments(name: str, function: RewardFunction, columns: Sequence[str],
     """Now, and not after the model has been loaded."""
     given = [*RESERVED, *columns]
     try:
-        inspect.signature(function).bind(**_accepted(function, dict.fromkeys(given)))
+        _signature(function).bind(**_accepted(function, dict.fromkeys(given)))
     except TypeError as error:
         raise UserError(f"method.rewards: {name} is {error}; with data.{split} it can get {', '.join(given)}") from None
 
 
+def _signature(function: RewardFunction) -> inspect.Signature:
+    """A decorator may take other arguments than the function that it wraps."""
+    return inspect.signature(function, follow_wrapped=False)
+
+
 def _accepted(function: RewardFunction, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A function without `**kwargs` gets only what it names."""
-    parameters = inspect.signature(function).parameters
+    parameters = _signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in arguments.items() if takes_any or name in parameters}
 
@@ -117,7 +122,8 @@ def _call(function: RewardFunction, groups: Sequence[Group], state: TrainerState
     result = function(**arguments, **_accepted(function, others))
     if inspect.isawaitable(result):
         return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result
-    return lambda: result
+    values = list(result) if isinstance(result, Iterator) else result  # now, so that its errors are the function's
+    return lambda: values
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
@@ -161,6 +167,8 @@ def _checked(name: str, result: Any, groups: Sequence[Group]) -> NDArray[np.floa
     rewards = []
     for value, place in zip(values, places, strict=True):
         number = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(number, list) and len(number) == 1:  # such as a row of a classifier's logits
+            [number] = number
         if number is not None and not (isinstance(number, Real) and math.isfinite(number)):
             raise TrainingError(
                 f"The reward {name} returned {repr(number)[:60]} for a reply to {place}; "

@@ -92,7 +92,7 @@ class Judge:
         """For all replies in turn. Every rank calls it alike, and computes a share."""
         pieces, width = [], len(groups[0].replies)
         for group in groups:
-            encoded = [self._encode(group, text) for text in group.texts]
+            encoded = [self._encode(group, number) for number in range(width)]
             shared = 0 if self._spec is None else len(commonprefix([each["input_ids"] for each in encoded]))
             lengths = [len(each["input_ids"]) - shared for each in encoded]
             pieces += [[encoded[n] for n in piece] for piece in cut_into_pieces(shared, lengths, one_by_one)]
@@ -112,14 +112,14 @@ class Judge:
             raise TrainingError(f"The reward model {self.source} returned {scores[bad[0]]} for a reply to {place}")
         return scores
 
-    def _encode(self, group: Group, reply: str) -> dict[str, list[int]]:
+    def _encode(self, group: Group, number: int) -> dict[str, list[int]]:
         """A decoder reads what `task: reward` trains on. An encoder gets the prompt and the reply as a pair."""
-        prompt, place = group.question.prompt, group.question.place
+        prompt, place, reply = group.question.prompt, group.question.place, group.texts[number]
         if self._spec is None:
             asked = prompt if isinstance(prompt, str) else "\n\n".join(turn["content"] for turn in prompt)
             encoded = dict(self.tokenizer(asked, reply, verbose=False))
         elif isinstance(prompt, str):
-            row = Row(place, {"text": prompt + reply}, ["text"])
+            row = Row(place, {"text": group.whole_texts[number]}, ["text"])
             encoded = {"input_ids": self._row_tokenizer.encode_row("text", row, RowCounts()).ids.tolist()}
         else:
             messages = [*prompt, {"role": "assistant", "content": reply}]

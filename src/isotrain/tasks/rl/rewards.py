@@ -26,6 +26,7 @@ from isotrain.tasks.rl.reward_functions import (
     load_function,
 )
 from isotrain.tasks.rl.reward_models import Judge
+from isotrain.terminal import log
 
 
 class Scores(NamedTuple):
@@ -39,7 +40,7 @@ class Scores(NamedTuple):
 class Rewards:
     def __init__(self, settings: Sequence[Reward], hub: Hub, trust_remote_code: bool) -> None:
         """It runs none of the user's code yet."""
-        self._settings = _by_name(settings)
+        self._settings, self._has_warned = _by_name(settings), False
         self._functions: dict[str, RewardFunction] = {}
         self.judges: dict[str, Judge] = {}
         for name, each in self._settings.items():
@@ -93,7 +94,17 @@ class Rewards:
         by_name = {name: found[name].reshape(len(groups), -1) for name in self._settings}
         weighted = np.stack([each.weight * by_name[name] for name, each in self._settings.items()])
         total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
+        self._warn_of_unscored(groups, total)
         return Scores(total, by_name, logged)
+
+    def _warn_of_unscored(self, groups: Sequence[Group], total: NDArray[np.float64]) -> None:
+        unscored = np.isnan(total).any(1)
+        if unscored.any() and not self._has_warned:
+            self._has_warned, place = True, groups[int(unscored.argmax())].question.place
+            log.warning(
+                f"A reply to {place} has no reward: all returned None. Such replies "
+                "teach nothing and don't count in the mean; `unscored` in the metrics is their share."
+            )
 
 
 def _check_names_a_model(source: str) -> None:
@@ -129,6 +140,7 @@ def statistics(groups: Sequence[Group], scores: Scores) -> dict[str, float]:
         found[f"rewards/{name}/mean"], found[f"rewards/{name}/std"] = _mean_and_std(values)
     if scores.total.shape[1] > 1:
         found["equal_groups"] = float(are_equal(scores.total).mean())
+    found["unscored"] = float(np.isnan(scores.total).mean())
     found["reply_length"] = fmean(len(reply.ids) for reply in replies)
     found["truncated"] = fmean(reply.truncated for reply in replies)
     found["entropy"] = float(np.concatenate([reply.entropies for reply in replies]).mean(dtype=np.float64))

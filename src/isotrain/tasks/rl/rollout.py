@@ -153,12 +153,25 @@ class RolloutExamples(Examples):
         )
 
 
-def largest_rollout(prompt_length: int, prompts: int, method: RLMethod) -> Rollout:
-    """For the memory forecast. Attention copies the prompt for each reply, so pieces of whole groups are the worst."""
-    per_piece = piece_tokens(prompt_length)
-    length = method.max_new_tokens if method.max_new_tokens > per_piece else per_piece // method.group
-    length = max(1, min(length, method.max_new_tokens))
-    lengths = torch.full((prompts * math.ceil(method.max_new_tokens / length), method.group), length)
+class LargestExamples(RolloutExamples):
+    """For the memory forecast, in two buckets. Long replies give a step the most tokens. Short ones put the most
+    copies of prompts into a micro-batch, since attention has one for each reply."""
+
+    def __init__(self, prompt_length: int, prompts: int, method: RLMethod, one_by_one: bool) -> None:
+        limit, per_piece = method.max_new_tokens, piece_tokens(prompt_length)
+        # Pieces of whole groups, where the limit allows those, and as many as hold the step's tokens.
+        long = limit if limit > per_piece else max(1, min(limit, per_piece // method.group))
+        by_group = [long] * (prompts * math.ceil(limit / long)) + [1] * (prompts if long > 1 else 0)
+        lengths = torch.tensor(by_group)[:, None].repeat(1, method.group)
+        rollout = _made_up_rollout(prompt_length, lengths, has_reference=bool(method.beta))
+        super().__init__(rollout, np.ones(lengths.shape, bool), one_by_one, dropout_key=0)
+
+    def bucket(self, draw: Draw) -> int:
+        group, _ = self._pieces[draw.index]
+        return int(self._lengths[group, 0])
+
+
+def _made_up_rollout(prompt_length: int, lengths: Tensor, has_reference: bool) -> Rollout:
     ones, zeros = torch.ones_like(lengths, dtype=torch.float64), torch.zeros(int(lengths.sum()))
     return Rollout(
         prompt_ids=torch.zeros(len(lengths) * prompt_length, dtype=torch.int32),
@@ -170,5 +183,5 @@ def largest_rollout(prompt_length: int, prompts: int, method: RLMethod) -> Rollo
         ids=zeros.int(),
         sampled_logprobs=zeros,
         old_logprobs=zeros,
-        reference_logprobs=zeros if method.beta else None,
+        reference_logprobs=zeros if has_reference else None,
     )

@@ -13,7 +13,7 @@ _QUESTIONS = ("question", "instruction", "problem")
 _PROMPTS = ("prompt", *MESSAGES, *_QUESTIONS)
 FIELDS = [*_PROMPTS, "input", "system", *TOOLS, "answer"]
 SCHEMA_NEEDS = [[_PROMPTS]]
-#: What a reward function gets beside the columns. As in TRL, a column named `completion` isn't passed on.
+#: What a reward function gets beside the columns.
 RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 

@@ -30,13 +30,13 @@ from isotrain.task import Sample
 from isotrain.tasks.custom import source_digest
 from isotrain.tasks.rl import schemas
 from isotrain.tasks.rl.advantages import advantages, loss_weights
-from isotrain.tasks.rl.config import RLConfig
+from isotrain.tasks.rl.config import RLConfig, RLMethod
 from isotrain.tasks.rl.groups import Group
 from isotrain.tasks.rl.module import Policy
 from isotrain.tasks.rl.prompts import PromptExamples, Question
 from isotrain.tasks.rl.reward_functions import TrainerState
 from isotrain.tasks.rl.rewards import Rewards, Scores, are_equal, statistics
-from isotrain.tasks.rl.rollout import Rollout, RolloutBatch, RolloutExamples, largest_rollout
+from isotrain.tasks.rl.rollout import LargestExamples, Rollout, RolloutBatch, RolloutExamples
 from isotrain.terminal import log, printable
 from isotrain.weights.submodel import call_in_root
 
@@ -60,11 +60,14 @@ class RLTask(LanguageTask[RLConfig, Policy]):
     shares_prompts = True
     best_by = "val_reward"
     evaluates_without_validation = True
+    exports_state = False  # it holds training prompts
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         method, settings = self.config.method, self.config.eval
         self.steps_per_batch = method.updates
+        if method.updates == 1 and {method.clip, method.clip_high} != {RLMethod().clip}:
+            log.warning("method.clip and method.clip_high have an effect only with method.updates above 1.")
         sampling = Sampling(method.temperature, method.top_k, method.top_p)
         self._training = _Decoding(sampling, method.group, method.max_new_tokens)
         if settings.temperature is not None:
@@ -177,9 +180,8 @@ class RLTask(LanguageTask[RLConfig, Policy]):
         return model.flops(sizes, weight)
 
     def largest_step_examples(self, examples: Examples) -> Examples:
-        method, batch_size = self.config.method, self.config.train.batch_size
-        rollout = largest_rollout(int(self._splits["train"].lengths.max()), batch_size, method)
-        return RolloutExamples(rollout, np.ones(rollout.lengths.shape, bool), not self.wants_fast_path, dropout_key=0)
+        longest, config = int(self._splits["train"].lengths.max()), self.config
+        return LargestExamples(longest, config.train.batch_size, config.method, one_by_one=not self.wants_fast_path)
 
     def generation_bytes(self, model: Policy, micro_batch_tokens: int, ranks: int, dtype: torch.dtype) -> int:
         needs = []
@@ -201,18 +203,21 @@ class RLTask(LanguageTask[RLConfig, Policy]):
     def _sample_and_score(
         self, model: Policy, examples: PromptExamples, draws: Sequence[Draw], decoding: _Decoding
     ) -> tuple[list[Group], Scores]:
-        questions, prompts, groups = examples.batch(draws), [], []
+        questions, prompts = examples.batch(draws), []
         for question, draw in zip(questions, draws, strict=True):
             keys = [derive(draw.key, "reply", number) for number in range(decoding.group)]
             prompts.append(Prompt(question.ids, keys, [decoding.max_new_tokens] * decoding.group))
         written = self.write_replies(model, questions, prompts, decoding.sampling)
-        for draw, question, replies in zip(draws, questions, written, strict=True):
-            groups.append(
-                Group(draw.index, question, replies, [self.spec.decode(each.without_stop) for each in replies])
-            )
+        groups = list(map(self._decoded, questions, written))
         state = TrainerState(*current_inference().progress)
         models = {name: model.reward_model(number) for number, name in enumerate(self._rewards.judges)}
         return groups, self._rewards.score(groups, state, self.world, model, models, self._one_by_one(model))
+
+    def _decoded(self, question: Question, replies: list[Reply]) -> Group:
+        ids, decode = [reply.without_stop for reply in replies], self.spec.decode
+        needs_whole = bool(self._rewards.judges) and isinstance(question.prompt, str)
+        whole_texts = [decode(question.ids.tolist() + each) for each in ids] if needs_whole else []
+        return Group(question, replies, list(map(decode, ids)), whole_texts)
 
     def _one_by_one(self, model: Policy) -> bool:
         return self.samples_per_pass(model) == 1
