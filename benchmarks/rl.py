@@ -20,7 +20,7 @@ from isotrain.cpu.onednn import onednn_is_faster
 MODEL = f"{TINY}/language" if TINY else "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP = 4, 8
 SHORTEST, LONGEST = sized((8, 96), (2, 6))
-PEER_SETTINGS = ["--micro 2", "--micro 8", "--micro 4 --cache static"]
+PEER_SETTINGS = ["--micro 1", "--micro 2", "--micro 8", "--micro 4 --cache static"]
 HERE = Path(__file__).parent
 
 

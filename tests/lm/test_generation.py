@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, TopKLogitsWarper, TopPLogitsWarper
 
+from isotrain import cpu
 from isotrain.inference import current_inference
 from isotrain.lm.generation import Prompt, Sampling, generate_replies, has_cached_decoder
 from isotrain.lm.generation.decoder import Decoder
@@ -203,3 +204,17 @@ def test_the_forecast_knows_the_size_of_the_cache(family, tiny, tmp_path):
         decoder = Decoder(engine.model, prompts, Sampling(), STOPS, may_replay=False)
         decoder.run(1024)
     assert decoder.cache.nbytes == 4 * cached_tokens(prompts) * cache_elements_per_token(engine.model.network.config)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 12), (7, 12), (7, 13), (65, 12)])
+def test_linear_layers_that_are_tuned_for_few_rows_give_the_same(rows, outputs, monkeypatch):
+    monkeypatch.setattr("isotrain.cpu.few_rows.is_amd", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    network, x = (
+        torch.nn.Sequential(torch.nn.Linear(5, outputs), torch.nn.Linear(outputs, 6, bias=False)),
+        torch.randn(1, rows, 5),
+    )
+    with cpu.few_row_matmuls(network, x.device), mock.patch.object(torch, "bmm", wraps=torch.bmm) as bmm:
+        tuned = network(x)
+    torch.testing.assert_close(tuned, network(x))
+    assert bmm.called == (rows < 65) and "forward" not in vars(network[0])

@@ -1,7 +1,7 @@
 """Linear layers for decoding, where each takes only a few rows.
 
-On AMD's processors, MKL is up to twice as fast at these with the weight as the left operand. The result is the same
-up to rounding.
+On AMD's processors, MKL shares such a product badly among its threads. A batch of products, with a part of the weight
+for each thread, is 1.1 to 1.6 times as fast. The result is the same up to rounding.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _MOST_ROWS = 64
 
 @contextmanager
 def few_row_matmuls(network: nn.Module, device: torch.device) -> Iterator[None]:
-    suits = device.type == "cpu" and is_amd() and not torch.is_autocast_enabled("cpu")
+    suits = device.type == "cpu" and is_amd() and torch.get_num_threads() > 1 and not torch.is_autocast_enabled("cpu")
     layers = (
         [each for each in network.modules() if type(each) is nn.Linear and "forward" not in vars(each)] if suits else []
     )
@@ -34,8 +34,9 @@ def few_row_matmuls(network: nn.Module, device: torch.device) -> Iterator[None]:
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-    if not 0 < len(rows) <= _MOST_ROWS:
+    parts = torch.get_num_threads()
+    if not 0 < len(rows) <= _MOST_ROWS or len(layer.weight) % parts:
         return F.linear(x, layer.weight, layer.bias)
-    # A single row would go to a kernel that is slower than the one for two.
-    product = (layer.weight @ (rows.repeat(2, 1) if len(rows) == 1 else rows).T).T[: len(rows)].contiguous()
-    return (product if layer.bias is None else product.add_(layer.bias)).view(*x.shape[:-1], -1)
+    product = torch.bmm(rows.expand(parts, -1, -1), layer.weight.unflatten(0, (parts, -1)).mT)
+    joined = product.transpose(0, 1).reshape(*x.shape[:-1], -1)
+    return joined if layer.bias is None else joined + layer.bias

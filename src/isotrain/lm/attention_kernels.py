@@ -42,6 +42,10 @@ def per_sample_attention(
         elif cpu.is_faster_attention(q):
             outputs.append(cpu.causal_attention(q, k, v, options.scale, copied))
             continue
+        elif q.is_cpu and 3 * copied >= len(q):  # a mask then costs less than the queries that it spares
+            positions = torch.arange(len(q))
+            q, mask = q[copied:], visible(positions[copied:], positions, None)
+        skipped = len(k) - len(q)
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         if options.is_plain:
             if q.is_cuda:  # without FlashAttention, grouped heads would get the kernel with quadratic memory
@@ -54,6 +58,8 @@ def per_sample_attention(
             drop = partial(masks.drop, p=options.dropout, site=options.site, rows=rows, first_head=options.first_head)
             dropout = drop if options.dropout else None
             output = explicit_attention(q, k, v, mask, options.scale, options.softcap, dropout, options.sinks)
+        if skipped:
+            outputs.append(output.new_zeros(skipped, output.shape[1], output.shape[3]))
         outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
 
