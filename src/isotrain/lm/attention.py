@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from isotrain.lm.attention_kernels import Kernel, fused_kernel, unfused_kernel
+from isotrain.lm.attention_kernels import Kernel, fused_kernel, per_sample_attention, unfused_kernel
 from isotrain.lm.packing import AttentionOptions, Packing, visible
 
 PACKED = "isotrain_packed"
@@ -100,8 +100,10 @@ def _run(
     kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
 ) -> Tensor:
     """Kernels see whole samples, so each of them serves samples that share their beginning, too."""
-    query, key, value = (packing.whole_samples(x) for x in (query, key, value))
-    return packing.without_copies(kernel(query, key, value, packing, options))
+    key, value = (packing.whole_samples(x) for x in (key, value))
+    if kernel is per_sample_attention:  # it needs no copies of the queries
+        return kernel(query, key, value, packing, options)
+    return packing.without_copies(kernel(packing.whole_samples(query), key, value, packing, options))
 
 
 def _with_dropout_site(options: AttentionOptions, packing: Packing) -> AttentionOptions:

@@ -32,36 +32,45 @@ _GROUPED_HEADS: dict[str, Any] = (
 def per_sample_attention(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
 ) -> Tensor:
-    outputs = []
-    by_sample = (x.split(packing.lengths) for x in (query, key, value, packing.dropout_keys))
-    for q, k, v, rows, copied in zip(*by_sample, packing.copied, strict=True):
-        mask = None
-        if not options.is_plain or (packing.window is not None and packing.window < len(q)):
-            positions = torch.arange(len(q), device=q.device)
-            mask = visible(positions, positions, packing.window)
-        elif cpu.is_faster_attention(q):
-            outputs.append(cpu.causal_attention(q, k, v, options.scale, copied))
-            continue
-        elif q.is_cpu and 3 * copied >= len(q):  # a mask then costs less than the queries that it spares
-            positions = torch.arange(len(q))
-            q, mask = q[copied:], visible(positions[copied:], positions, None)
-        skipped = len(k) - len(q)
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        if options.is_plain:
-            if q.is_cuda:  # without FlashAttention, grouped heads would get the kernel with quadratic memory
-                k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-            grouped = k.shape[1] != q.shape[1]
-            output = F.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
-            )
-        else:
-            drop = partial(masks.drop, p=options.dropout, site=options.site, rows=rows, first_head=options.first_head)
-            dropout = drop if options.dropout else None
-            output = explicit_attention(q, k, v, mask, options.scale, options.softcap, dropout, options.sinks)
-        if skipped:
-            outputs.append(output.new_zeros(skipped, output.shape[1], output.shape[3]))
-        outputs.append(output.squeeze(0).transpose(0, 1))
-    return torch.cat(outputs)
+    """Where samples share their beginning, `query` and the result have only the tokens that are computed."""
+    own_lengths = [length - copied for length, copied in zip(packing.lengths, packing.copied, strict=True)]
+    by_sample = (x.split(packing.lengths) for x in (key, value, packing.dropout_keys))
+    samples = zip(query.split(own_lengths), *by_sample, strict=True)
+    return torch.cat([_attend_to_sample(q, k, v, rows, packing.window, options) for q, k, v, rows in samples])
+
+
+def _attend_to_sample(
+    q: Tensor, k: Tensor, v: Tensor, rows: Tensor, window: int | None, options: AttentionOptions
+) -> Tensor:
+    """The queries are those of the last tokens."""
+    count, copied = len(q), len(k) - len(q)
+    is_causal = options.is_plain and (window is None or window >= len(k))
+    if is_causal and cpu.is_faster_attention(k):
+        output = cpu.causal_attention(F.pad(q, (0, 0, 0, 0, copied, 0)) if copied else q, k, v, options.scale, copied)
+        return output[copied:] if copied else output
+    if is_causal and copied and (q.is_cuda or 3 * copied < len(k)):  # a mask would cost more than these queries
+        q = F.pad(q, (0, 0, 0, 0, copied, 0))
+    first, mask = len(k) - len(q), None
+    if first or not is_causal:
+        positions = torch.arange(len(k), device=q.device)
+        mask = visible(positions[first:], positions, window)
+
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    if options.is_plain:
+        if q.is_cuda:  # without FlashAttention, grouped heads would get the kernel with quadratic memory
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        grouped = k.shape[1] != q.shape[1]
+        output = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
+        )
+    else:
+        drop = partial(
+            masks.drop, p=options.dropout, site=options.site, rows=rows[first:], first_head=options.first_head
+        )
+        dropout = drop if options.dropout else None
+        output = explicit_attention(q, k, v, mask, options.scale, options.softcap, dropout, options.sinks)
+    output = output.squeeze(0).transpose(0, 1)
+    return output if len(output) == count else output[copied:]
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:

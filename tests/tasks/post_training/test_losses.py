@@ -89,7 +89,10 @@ def test_long_shared_prompts_are_attended_to_once(tiny, tmp_path, monkeypatch):
 
 
 def test_the_probe_catches_a_fault_in_sharing(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(Packing, "without_copies", lambda self, whole: whole[: self.computed_tokens])
+    def wrongly(packing, computed):
+        return computed if packing.sharing is None else computed[packing.sharing.rows.sort().values]
+
+    monkeypatch.setattr(Packing, "whole_samples", wrongly)
     assert_pairs_same(tiny(), tiny(), METHODS["dpo"], tmp_path, path="plain")
 
 

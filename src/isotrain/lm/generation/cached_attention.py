@@ -34,6 +34,7 @@ class Rows:
     written: int = 0
     #: Whether attention has read `written`. If so, a CUDA graph of one token would be wrong for the next.
     reads_host: bool = False
+    _grids: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     _masks: dict[int | None, tuple[int, Tensor]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -46,16 +47,18 @@ class Rows:
     def owners(self) -> Tensor:
         return self._to_device(self.host_owners)
 
-    @cached_property
-    def grid(self) -> tuple[Tensor, Tensor]:
-        """The rows by prompt, as [prompts, most replies], with row 0 in the gaps; and each row's column there."""
-        columns, counts = np.empty(len(self), np.intp), np.zeros(len(self.prompt_lengths), np.intp)
-        for row, owner in enumerate(self.host_owners):
-            columns[row] = counts[owner]
-            counts[owner] += 1
-        rows = np.zeros((len(counts), counts.max()), np.intp)
-        rows[self.host_owners, columns] = np.arange(len(self))
-        return self._to_device(rows), self._to_device(columns)
+    def grid(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Indices from [rows, heads] to [prompts, heads, most replies], with row 0 in the gaps; and back again."""
+        if heads not in self._grids:
+            columns, counts = np.empty(len(self), np.intp), np.zeros(len(self.prompt_lengths), np.intp)
+            for row, owner in enumerate(self.host_owners):
+                columns[row] = counts[owner]
+                counts[owner] += 1
+            by_prompt = np.zeros((len(counts), heads, counts.max()), np.intp)
+            by_prompt[self.host_owners, :, columns] = np.arange(len(self) * heads).reshape(-1, heads)
+            by_row = np.arange(by_prompt.size).reshape(by_prompt.shape)[self.host_owners, :, columns]
+            self._grids[heads] = self._to_device(by_prompt.flatten()), self._to_device(by_row.flatten())
+        return self._grids[heads]
 
     def hidden_keys(self, longest_prompt: int, window: int | None) -> Tensor:
         """[rows, 1, 1, the prompt's keys and then the reply's]. All layers with this window share it."""
@@ -92,12 +95,13 @@ def _in_matmuls(query: Tensor, layer: CachedLayer, rows: Rows, window: int | Non
     """A prompt's keys are read once for all its replies. Scores are in fp32, since some models' overflow 16 bits."""
     count, key_heads, longest_prompt = len(rows), *layer.prompt_keys.shape[1:3]
     keys, values = (x[:count, :, : rows.written + 1] for x in (layer.reply_keys, layer.reply_values))
-    grid, columns = rows.grid
+    to_prompts, to_rows = rows.grid(key_heads)
 
     def times_prompt(by_row: Tensor, by_prompt: Tensor) -> Tensor:
         """[rows, key heads, n, k] times [prompts, key heads, k, m]."""
-        product = by_row[grid].transpose(1, 2).flatten(2, 3) @ by_prompt
-        return product.unflatten(2, (grid.shape[1], -1))[rows.owners, :, columns]
+        left = by_row.flatten(0, 1).index_select(0, to_prompts).view(len(by_prompt) * key_heads, -1, by_row.shape[3])
+        product = torch.bmm(left, by_prompt.flatten(0, 1)).view(len(to_prompts), -1)
+        return product.index_select(0, to_rows).view(*by_row.shape[:3], -1)
 
     queries = (query.float() * options.scale).unflatten(1, (key_heads, -1))
     scores = torch.cat([times_prompt(queries, layer.prompt_keys.float().mT), queries @ keys.float().mT], dim=-1)
