@@ -72,7 +72,8 @@ def _generate_arguments(task: str) -> str | None:
     """None for a user's task that can't generate."""
     from isotrain.task import Task
     from isotrain.tasks.builtin import BUILTIN
-    from isotrain.tasks.custom import load_task_class, names_a_file
+    from isotrain.tasks.custom import load_task_class
+    from isotrain.tasks.user_code import names_a_file
 
     if task in BUILTIN:
         return BUILTIN[task].generate_arguments

@@ -17,7 +17,8 @@ from isotrain.config.yaml_text import dump_yaml
 from isotrain.errors import UserError
 from isotrain.tasks.builtin import BUILTIN, Builtin
 from isotrain.tasks.config import Config
-from isotrain.tasks.custom import anchored_task, load_task_class, names_a_file
+from isotrain.tasks.custom import anchored_task, load_task_class
+from isotrain.tasks.user_code import names_a_file
 
 if TYPE_CHECKING:
     from isotrain.task import Task

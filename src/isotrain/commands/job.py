@@ -19,7 +19,8 @@ from isotrain.run.logs import logging_session
 from isotrain.task import Task
 from isotrain.tasks.builtin import BUILTIN, builtin_class
 from isotrain.tasks.config import Config
-from isotrain.tasks.custom import load_task_class, names_a_file, refuse_unread_keys, unread_keys
+from isotrain.tasks.custom import load_task_class, refuse_unread_keys, unread_keys
+from isotrain.tasks.user_code import names_a_file
 
 C = TypeVar("C", bound=TaskConfig)
 #: What a caller may pass in the place of the task that the config names.

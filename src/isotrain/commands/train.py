@@ -35,7 +35,7 @@ from isotrain.run.profile import Profiler
 from isotrain.run.progress import StepProgress
 from isotrain.run.record import Record, describe_metrics, new_summary
 from isotrain.run.trackers import check_installed
-from isotrain.tasks.custom import source_digest
+from isotrain.tasks.user_code import source_digest
 from isotrain.terminal import log, working
 from isotrain.versions import library_versions
 

@@ -51,7 +51,8 @@ from isotrain.run.model_folder import holds_whole_model
 from isotrain.task import Task
 from isotrain.tasks.builtin import BUILTIN
 from isotrain.tasks.config import Config
-from isotrain.tasks.custom import anchored_task, load_task_class, names_a_file
+from isotrain.tasks.custom import anchored_task, load_task_class
+from isotrain.tasks.user_code import names_a_file
 from isotrain.terminal import log
 from isotrain.weights.submodel import submodel_of_parameters
 

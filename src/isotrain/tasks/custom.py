@@ -1,29 +1,21 @@
 """A user's own task: loading it from `FILE.py:Class`, and finding the settings that it ignores."""
 
 import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from isotrain.caching import content_key
 from isotrain.config.loading import anchored_path
 from isotrain.config.sections import TaskConfig
 from isotrain.errors import UserError, suggest
 from isotrain.tasks.config import Config, RecordsReads
+from isotrain.tasks.user_code import import_file
 from isotrain.terminal import log
 
 if TYPE_CHECKING:
     from isotrain.task import Task
-
-_digests: dict[Path, str] = {}
-
-
-def names_a_file(task: object) -> bool:
-    return isinstance(task, str) and (task.endswith(".py") or task.rpartition(":")[0].endswith(".py"))
 
 
 def anchored_task(task: str, folder: Path) -> str:
@@ -51,34 +43,6 @@ def load_task_class(task: str) -> "type[Task]":
     if found.config_class is not None and not issubclass(found.config_class, TaskConfig):
         raise UserError(f"task: the config_class of {name} has to be a subclass of isotrain.TaskConfig")
     return found
-
-
-def source_digest(task: str) -> str | None:
-    """A hash of the task's file as this process has run it, or None if it has none."""
-    return _digests.get(Path(task.rpartition(":")[0]).resolve()) if names_a_file(task) else None
-
-
-def import_file(path: Path, key: str) -> ModuleType:
-    """Once for each content, under a name that no other module has. `key` is the setting that named it."""
-    try:
-        path, source = path.resolve(), path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise UserError(f"{key}: can't read {path}: {getattr(error, 'strerror', error)}") from None
-    name = f"isotrain_task_{content_key(str(path), source.hex())[:12]}"
-    _digests[path] = content_key(source.hex())
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the files beside it. It comes last, so it hides no installed package.
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
 
 
 def unread_keys(task: "Task", configs: Sequence[object]) -> list[str]:

@@ -18,9 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isotrain.errors import TrainingError, UserError, brief, suggest
-from isotrain.tasks.custom import import_file
 from isotrain.tasks.rl.groups import Group
 from isotrain.tasks.rl.schemas import RESERVED
+from isotrain.tasks.user_code import import_file
 from isotrain.terminal import log
 
 RewardFunction = Callable[..., Any]

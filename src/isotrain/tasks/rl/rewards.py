@@ -13,7 +13,6 @@ from torch import nn
 from isotrain.errors import UserError, suggest
 from isotrain.hub.location import Hub, is_hub_name
 from isotrain.parallel.world import World
-from isotrain.tasks.custom import names_a_file
 from isotrain.tasks.rl.builtin_rewards import answer_column, as_reward_function
 from isotrain.tasks.rl.config import BUILTIN_REWARDS, Reward
 from isotrain.tasks.rl.groups import Group
@@ -26,6 +25,7 @@ from isotrain.tasks.rl.reward_functions import (
     load_function,
 )
 from isotrain.tasks.rl.reward_models import Judge
+from isotrain.tasks.user_code import names_a_file
 from isotrain.terminal import log
 
 

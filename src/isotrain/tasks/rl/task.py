@@ -27,7 +27,6 @@ from isotrain.lm.generation import Prompt, Reply, Sampling, generate_replies, ge
 from isotrain.lm.preview import length_bars
 from isotrain.randomness.keys import derive
 from isotrain.task import Sample
-from isotrain.tasks.custom import source_digest
 from isotrain.tasks.rl import schemas
 from isotrain.tasks.rl.advantages import advantages, loss_weights
 from isotrain.tasks.rl.config import RLConfig, RLMethod
@@ -37,6 +36,7 @@ from isotrain.tasks.rl.prompts import PromptExamples, Question
 from isotrain.tasks.rl.reward_functions import TrainerState
 from isotrain.tasks.rl.rewards import Rewards, Scores, are_equal, statistics
 from isotrain.tasks.rl.rollout import LargestExamples, Rollout, RolloutBatch, RolloutExamples
+from isotrain.tasks.user_code import source_digest
 from isotrain.terminal import log, printable
 from isotrain.weights.submodel import call_in_root
 
