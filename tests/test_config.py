@@ -131,5 +131,7 @@ def test_every_setting_of_a_built_in_task_is_in_the_public_config_with_its_defau
     for config_class in (each for classes in TASK_CONFIGS.values() for each in classes):
         for key, setting in settings_of(config_class).items():
             assert setting.traits == public[key].traits, key
-            if key != "task" and not is_section(setting.field.annotation):
+            if key not in ("task", "method.name") and not is_section(setting.field.annotation):
                 assert setting.field.default == public[key].field.default, key
+    for task in ("preference", "rl"):  # each has its own default
+        assert Config(task=task).method.name == settings_of(TASK_CONFIGS[task][0])["method.name"].field.default

@@ -31,10 +31,12 @@ WIDE = [pytest.mark.slow] if SIMULATED else []
 COMPILED = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T4", "compiled") for task in TASKS]
 COMPILED += [("lora", "H100", "compiled"), ("dpo", "H100", "offloaded-compiled"), ("reward", "H100", "compiled")]
 COMPILED += [("grpo", "H100", "compiled")]
-QUICK = [("gpt2", "H100", "offloaded-compiled"), ("speech", "T4", "compiled"), ("wan", "H100", "offloaded-compiled")]
+QUICK = [("gpt2", "H100", "offloaded-compiled")]
+VARIANTS = ["ipo", "kto", "rloo"]
 CASES = [pytest.param(*case, marks=[] if case in QUICK else WIDE) for case in COMPILED]
-CASES += [(name, "H100", "plain") for name in TASKS + MODELS] + [(task, "T4", "offloaded") for task in TASKS]
-CASES += [(name, "T4", "offloaded") for name in ("dpo", "reward", "distill", "grpo")]
+CASES += [pytest.param(name, "H100", "plain", marks=WIDE if name in VARIANTS else []) for name in TASKS + MODELS]
+CASES += [(task, "T4", "offloaded") for task in TASKS]
+CASES += [pytest.param(name, "T4", "offloaded", marks=WIDE) for name in ("dpo", "reward", "distill", "grpo")]
 SHORT_RUN = "train.steps=4", "train.ema=0.5", "eval.every=4", "eval.samples=1"
 
 
@@ -123,7 +125,7 @@ def verify_and_resume(to_verify, unbroken, stopped):
         pytest.param("H100", [layout(3, 2)], id="split"),
         pytest.param("T4", [layout(2)], id="stage2", marks=WIDE),
         pytest.param("H100", [layout(3), *OFFLOADED], id="stage3-offloaded", marks=WIDE),
-        pytest.param("T4", [layout(0), *OFFLOADED], id="stage0-offloaded"),
+        pytest.param("T4", [layout(0), *OFFLOADED], id="stage0-offloaded", marks=WIDE),
     ],
 )
 def test_two_ranks(gpu, settings, jobs, card):

@@ -189,7 +189,7 @@ def test_opening_a_run_runs_no_reward_code(tiny, tmp_path, file, call):
 def test_the_built_in_rewards(settings, reply, answer, expected):
     function = as_reward_function(Reward(**settings))
     for completion in (reply, [turn("assistant", reply)]):
-        assert function(completions=[completion], completion_ids=[[5, 6, 0]], answer=[answer]) == [expected]
+        assert function(completions=[completion], completion_ids=[[5, 6, 0]], Answer=[answer]) == [expected]
 
 
 def first_scores(config):

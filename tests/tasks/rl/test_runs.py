@@ -53,16 +53,17 @@ def train_each(cases):
 
 # For each number of processes: the layout, the micro-batch, and whether stage 3 has room to gather its weights.
 LAYOUTS = {
-    1: [(layout(), 1, True), ("runtime.fast_path=false", 1024, True)],
-    2: [(layout(3), 20, False), (layout(0, 2), 1024, True)],
-    3: [(layout(3), 1024, True), (layout(2), 40, True)],
+    2: [(layout(3), 20, False)],
+    3: [(layout(3), 1024, True)],
 }
+ALONE = [(layout(), 1, True), ("runtime.fast_path=false", 1024, True)]
 ALL_LAYOUTS = [(layout(zero), tokens, tokens > 20) for zero in (0, 2, 3) for tokens in (1, 40, 1024)]
+WIDE = {1: ALONE, 2: [*ALL_LAYOUTS, (layout(0, 2), 1024, True)], 3: ALL_LAYOUTS}
 
 
 @pytest.mark.parametrize(
     ("ranks", "cases"),
-    [*LAYOUTS.items(), *(pytest.param(ranks, ALL_LAYOUTS, marks=pytest.mark.slow) for ranks in (2, 3))],
+    [*LAYOUTS.items(), *(pytest.param(*each, marks=pytest.mark.slow) for each in WIDE.items())],
 )
 def test_ten_steps_sample_the_same_replies_on_any_layout(ranks, cases, tiny, tmp_path):
     """The epoch's last batch has fewer prompts than there are ranks."""
@@ -171,7 +172,7 @@ def test_groups_with_equal_rewards_are_redrawn(tiny, tmp_path):
     assert redrawn["redrawn"] >= 4 * plain["equal_groups"]
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo"])
+@pytest.mark.parametrize("name", ["grpo", pytest.param("rloo", marks=pytest.mark.slow)])
 def test_a_tiny_model_learns_and_its_best_version_is_kept(name, tiny, tmp_path, call):
     settings = (
         "optimizer={lr: 0.02, schedule: constant}",

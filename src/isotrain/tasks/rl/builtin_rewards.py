@@ -6,6 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from isotrain.data.rows import plain_name
 from isotrain.tasks.rl.config import Reward
 
 _NUMBER = re.compile(
@@ -87,7 +88,8 @@ def as_reward_function(settings: Reward) -> Callable[..., list[float | None]]:
 
     def function(completions: list[Any], completion_ids: list[list[int]], **columns: Any) -> list[float | None]:
         texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
-        answers = [None] * len(texts) if column is None else columns[column]
+        by_plain_name = {plain_name(name): values for name, values in columns.items()}
+        answers = [None] * len(texts) if column is None else by_plain_name[plain_name(column)]
         return list(map(judge, texts, completion_ids, answers))
 
     return function

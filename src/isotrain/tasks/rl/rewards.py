@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from isotrain.data.rows import plain_name
 from isotrain.errors import UserError, suggest
 from isotrain.hub.location import Hub, is_hub_name
 from isotrain.parallel.world import World
@@ -61,7 +62,7 @@ class Rewards:
             if names_a_file(each.source):
                 self._functions[name] = load_function(each.source)
                 check_arguments(name, self._functions[name], columns, split)
-            if (column := answer_column(each)) is not None and column not in columns:
+            if (column := answer_column(each)) is not None and plain_name(column) not in map(plain_name, columns):
                 raise UserError(
                     f"method.rewards: {each.source} compares with the column {column}, and data.{split} has "
                     f"{', '.join(columns) or 'only prompts'}; write {{source: {each.source}, column: NAME}}"
