@@ -2,12 +2,11 @@
 
 import time
 from dataclasses import dataclass
-from functools import partial
 
 from isotrain.checkpoints.saver import Saver
 from isotrain.checkpoints.state import State
 from isotrain.data.run_data import RunData
-from isotrain.engine.exporting import gather_weights, write_export
+from isotrain.engine.exporting import gathered_export
 from isotrain.inference import Progress
 from isotrain.memory.usage import peak_bytes
 from isotrain.parallel.signals import StopRequest
@@ -97,9 +96,7 @@ class Loop:
 
     def export(self, step: int) -> None:
         engine, folder = self.engine, self.record.folder
-        with working("Writing the model"):
-            weights = gather_weights(engine, scratch=folder.path)
-            write = partial(write_export, engine, weights, self.state.config)
+        with working("Writing the model"), gathered_export(engine, self.state.config, scratch=folder.path) as write:
             engine.world.on_main(lambda: folder.replace_model(step, write))
         self.record.summary["model_step"] = step
 

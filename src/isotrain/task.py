@@ -19,13 +19,19 @@ from isotrain.config.validation import convert
 from isotrain.data.examples import Draw, Examples
 from isotrain.errors import UserError, brief
 from isotrain.hub.location import Hub
+from isotrain.hub.weight_files import WeightFiles
 from isotrain.inference import Measure as Measure
 from isotrain.optim.rules import AdamW, UpdateRule
+from isotrain.parallel import shards
+from isotrain.parallel.groups import RankGroup
+from isotrain.parallel.layout import SplitAxis
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.world import World
+from isotrain.tally import Tally
 from isotrain.terminal import log, printable
 from isotrain.weights.empty import shapes_only
 from isotrain.weights.fresh import reset_parameters
+from isotrain.weights.quantized import parameter_count
 from isotrain.weights.submodel import inference_only_names, submodel_of_parameters, submodels
 from isotrain.weights.units import repeated_layers
 
@@ -230,6 +236,16 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
         """From now on, each rank of `group` gets the same batch, and computes its own shard of the positions."""
         raise UserError(f"parallel.sequence: the task {type(self).__name__} can't split its samples; set it to 1")
 
+    def split_weights(self, model: ModelT, axis: SplitAxis, group: RankGroup) -> Mapping[nn.Parameter, shards.Split]:
+        """From now on, each rank of `group` computes with its own part of the parameters that this returns."""
+        raise UserError(
+            f"parallel.{axis}: {self.describe()} can't split its weights. What would work: parallel.{axis}=1"
+        )
+
+    def split_degrees(self, model: ModelT, axis: SplitAxis, candidates: Sequence[int]) -> list[int]:
+        """The sizes of group, among the `candidates`, that `split_weights` takes."""
+        return [1]
+
     def prove(self, model: ModelT, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
         """Compare any fast path with the stock one, in each precision, and choose. The result joins the summary."""
         return {}
@@ -244,7 +260,8 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
 
     def flops(self, model: ModelT, sizes: Sequence[int], weight: float) -> float:
         """The useful floating-point operations of training on samples of these sizes and this total weight."""
-        return sum(sizes) * sum(p.numel() * (6 if p.requires_grad else 4) for p in model.parameters())
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        return sum(sizes) * (4 * parameter_count(model) + 2 * trained)
 
     # Training
 
@@ -253,6 +270,10 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
 
         Every rank calls it before a step's first pass, and before an evaluation with the draws of the whole set.
         """
+
+    def tallies(self, model: ModelT) -> Sequence[Tally]:
+        """What the module counts as it trains, such as the tokens of each expert."""
+        return []
 
     def update_rule(self, name: str, parameter: nn.Parameter) -> UpdateRule | None:
         """The optimizer of one trained parameter. None is AdamW, as the config sets it."""
@@ -304,6 +325,10 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     def export(self, model: ModelT, weights: dict[str, Tensor], folder: Path) -> None:
         """Write the model in the form that its own ecosystem loads. `weights` are whole, on the CPU, in fp32."""
         save_weights(weights, folder / _WEIGHTS_FILE)
+
+    def weight_files(self, model: ModelT) -> WeightFiles | None:
+        """If the ranks may write the blocks of a large model into files of their own. `export` gets the rest."""
+        return None
 
     @classmethod
     def config_for_export(cls, config: Any, folder: Path) -> Any:

@@ -17,8 +17,10 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from isotrain.config.recorded import RecordedConfig
+from isotrain.data.feed import balance
 from isotrain.errors import UserError, brief
 from isotrain.files import checksum
+from isotrain.parallel.world import World
 from isotrain.run.folder import FORMAT_VERSION
 from isotrain.terminal import log
 
@@ -137,8 +139,32 @@ class Checkpoint:
         dcp.load(targets, storage_reader=_Reader(self.path), process_group=group, no_dist=group is None)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    """Checks every file against the manifest first."""
+def open_checkpoint(folder: Path, world: World | None = None) -> Checkpoint:
+    """Checks every file against the manifest first. All ranks call this, and those that see the files share them."""
+    world = world or World()
+    folder, text, files = world.on_main(lambda: (folder, *_read_manifest(folder)))
+    readers = [rank for rank, sees in enumerate(world.gather(_has_manifest(folder, text))) if sees or rank == 0]
+    shares = dict(zip(readers, balance([each["bytes"] for each in files.values()], len(readers)), strict=True))
+    names = list(files)
+
+    def check_share() -> None:
+        own = [names[position] for position in shares.get(world.rank, [])]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: _check_file(folder / name, files[name]), own))
+
+    world.each(check_share)
+    return world.on_main(lambda: _read_checkpoint(folder))
+
+
+def _has_manifest(folder: Path, text: str) -> bool:
+    try:
+        return (folder / MANIFEST).read_bytes() == text.encode()
+    except OSError:
+        return False
+
+
+def _read_manifest(folder: Path) -> tuple[str, dict[str, Any]]:
+    """Its text, and the entry of each file."""
     try:
         text = (folder / MANIFEST).read_bytes().decode()
         manifest = json.loads(text)
@@ -152,22 +178,23 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         raise Damaged(f"{folder / MANIFEST} doesn't match its own checksum")
     if version > FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}; upgrade isotrain to open it")
+    return text, files
 
-    def check(name: str) -> None:
-        path, expected = folder / name, files[name]
-        if not path.is_file():
-            raise Damaged(f"{path} is missing")
-        try:
-            found = describe_file(path)
-        except OSError as error:
-            raise Damaged(f"{path} can't be read ({error.strerror})") from None
-        if found["bytes"] != expected["bytes"]:
-            raise Damaged(f"{path} has {found['bytes']:,} bytes of {expected['bytes']:,}")
-        if found != expected:
-            raise Damaged(f"{path} doesn't match its checksum")
 
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(check, files))
+def _check_file(path: Path, expected: Mapping[str, Any]) -> None:
+    if not path.is_file():
+        raise Damaged(f"{path} is missing")
+    try:
+        found = describe_file(path)
+    except OSError as error:
+        raise Damaged(f"{path} can't be read ({error.strerror})") from None
+    if found["bytes"] != expected["bytes"]:
+        raise Damaged(f"{path} has {found['bytes']:,} bytes of {expected['bytes']:,}")
+    if found != expected:
+        raise Damaged(f"{path} doesn't match its checksum")
+
+
+def _read_checkpoint(folder: Path) -> Checkpoint:
     entries: dict[str, Any] = _read_metadata(folder).state_dict_metadata
     state = json.loads((folder / STATE).read_text(encoding="utf-8"))
     shapes = {name: tuple(entry.size) for name, entry in entries.items()}

@@ -10,6 +10,7 @@ from isotrain.config.recorded import RecordedConfig
 from isotrain.config.sections import TaskConfig, bytes_of
 from isotrain.engine.plan import MemoryChoice, Tier
 from isotrain.errors import UserError
+from isotrain.parallel.world import World
 from isotrain.run.folder import RunFolder
 from isotrain.terminal import log
 
@@ -26,10 +27,16 @@ class Earlier:
     first_day: str | None
 
 
-def find_earlier(folder: RunFolder) -> Earlier | None:
+def find_earlier(folder: RunFolder, world: World) -> Earlier | None:
+    """Every rank calls this."""
+    checkpoint = _newest_whole(folder, world)
+    return world.on_main(lambda: _describe_earlier(folder, checkpoint))
+
+
+def _describe_earlier(folder: RunFolder, checkpoint: Checkpoint | None) -> Earlier | None:
     last = folder.own_summary() or {}
     finished = last.get("status") == "finished" and folder.has_model()
-    if (checkpoint := _newest_whole(folder.checkpoints)) is not None:
+    if checkpoint is not None:
         # If the model is not known to be the final one, it is written again.
         finished = finished and checkpoint.step == last["step"] and folder.model_step() == last.get("model_step")
         config = checkpoint.config
@@ -52,20 +59,30 @@ def _first_day(config: RecordedConfig, folder: RunFolder) -> str | None:
     return value_at(config.tree, "data.date") or folder.first_day()
 
 
-def _newest_whole(folder: Path) -> Checkpoint | None:
+def _tidy_and_list(folder: Path) -> list[Path]:
+    """The newest first."""
     for path in folder.glob("step-*.removing"):
         remove_checkpoint(path)
     for path in folder.glob("step-*.partial"):
         log.warning(f"{path} was never finished. It is set aside as {set_aside(path, 'unfinished').name}.")
+    return list(reversed(published(folder).values()))
+
+
+def _set_damaged_aside(damaged: dict[Path, Damaged]) -> None:
+    for bad, reason in damaged.items():
+        log.warning(f"{reason}. That checkpoint is set aside as {set_aside(bad, 'damaged').name}.")
+
+
+def _newest_whole(folder: RunFolder, world: World) -> Checkpoint | None:
+    world.on_main(folder.own_summary)  # which refuses a later format, before anything is touched
     damaged: dict[Path, Damaged] = {}
-    for path in reversed(published(folder).values()):
+    for path in world.on_main(lambda: _tidy_and_list(folder.checkpoints)):
         try:
-            checkpoint = open_checkpoint(path)
+            checkpoint = open_checkpoint(path, world)
         except Damaged as problem:
             damaged[path] = problem
             continue
-        for bad, reason in damaged.items():
-            log.warning(f"{reason}. That checkpoint is set aside as {set_aside(bad, 'damaged').name}.")
+        world.on_main(lambda: _set_damaged_aside(damaged))
         return checkpoint
     if damaged:  # they stay in place: the cause may pass, and the next attempt must not start afresh either
         raise UserError(
@@ -105,12 +122,17 @@ def _has_same_memory(config: TaskConfig, then: TaskConfig, device_type: str) -> 
     return device_type == then.runtime.device and bytes_of(config.memory.cap) == bytes_of(then.memory.cap)
 
 
-def locate(path: Path, which: str = "last") -> Checkpoint:
+def locate(path: Path, which: str = "last", world: World | None = None) -> Checkpoint:
     """The checkpoint at `path`, or the one of the run there that `which` names: last, best or a step."""
+    world = world or World()
+    return open_checkpoint(world.on_main(lambda: _named_folder(path, which)), world)
+
+
+def _named_folder(path: Path, which: str) -> Path:
     if not (path / "checkpoints").is_dir():
         if not path.is_dir():
             raise UserError(f"{path}: no such checkpoint or run folder")
-        return open_checkpoint(path)
+        return path
     kept = published(path / "checkpoints")
     step = int(which) if which.isdecimal() else None
     if which in ("last", "best"):
@@ -119,4 +141,4 @@ def locate(path: Path, which: str = "last") -> Checkpoint:
         step = RunFolder(path).read_summary()["best_step"] or step
     if step is None or step not in kept:
         raise UserError(f"{path} has no checkpoint {which!r}; it keeps the steps {', '.join(map(str, kept)) or 'none'}")
-    return open_checkpoint(kept[step])
+    return kept[step]

@@ -6,7 +6,7 @@ from isotrain.checkpoints.format import published
 from isotrain.checkpoints.saver import total_bytes
 from isotrain.checkpoints.state import State
 from isotrain.config.sections import Checkpoint
-from isotrain.engine.exporting import exported_bytes
+from isotrain.engine.exporting import exported_bytes, scratch_bytes
 from isotrain.errors import UserError
 from isotrain.files import free_disk, nearest_existing
 from isotrain.run.folder import RunFolder
@@ -29,9 +29,12 @@ def check_room(state: State, folder: RunFolder, steps_left: int, validates: bool
     existing = len(published(folder.checkpoints))
     count = min(existing + steps_left, most_checkpoints(settings, validates)) - existing
     checkpoints = max(count, min(steps_left, 1)) * checkpoint
-    # A new model is written beside the old one, and a sharded one passes through a scratch file.
+    # A new model is written beside the old one. A sharded one passes through the run folder, a part at a time.
+    scratch = scratch_bytes(engine.task, engine.model, engine.world.size)
+    if scratch and nearest_existing(folder.model).stat().st_dev != nearest_existing(folder.path).stat().st_dev:
+        scratch = max(scratch, model)
     needs = {
-        folder.path: model if engine.world.size > 1 else 0,
+        folder.path: scratch,
         folder.model: model + max(0, model - present) if validates else model,
         folder.checkpoints: checkpoints,
     }

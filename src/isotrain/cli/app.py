@@ -15,6 +15,7 @@ from isotrain import recipes
 
 if TYPE_CHECKING:
     from isotrain.config.sections import TaskConfig
+    from isotrain.parallel.world import World
 
 app = Typer(
     help="Train transformers: the same run on any layout.",
@@ -183,16 +184,25 @@ def preview(
 
 
 @app.command("eval")
-def evaluate(run: Run, overrides: Overrides = None, checkpoint: Which = None, weights: Weights = None) -> None:
+def evaluate(
+    run: Run, overrides: Overrides = None, checkpoint: Which = None, weights: Weights = None, nproc: Nproc = None
+) -> None:
     """Evaluate a run's model, and print its metrics as JSON.
 
     Example: isotrain eval runs/demo data.validation=test.jsonl
     """
-    from isotrain.commands.evaluate import evaluate
-    from isotrain.commands.trained import Trained
-    from isotrain.run.folder import to_json
+    from isotrain.cli.ranks import with_trained_model
 
-    print(to_json(evaluate(Trained(run, overrides or [], checkpoint, weights))))
+    def command(world: "World") -> None:
+        from isotrain.commands.evaluate import evaluate
+        from isotrain.commands.trained import Trained
+        from isotrain.run.folder import to_json
+
+        metrics = evaluate(Trained(run, overrides or [], checkpoint, weights, world))
+        if world.is_main:
+            print(to_json(metrics), flush=True)
+
+    with_trained_model(overrides or [], nproc, command)
 
 
 @app.command()
@@ -220,6 +230,7 @@ def generate(
     option: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Repeatable. For your own task.")] = None,
     checkpoint: Which = None,
     weights: Weights = None,
+    nproc: Nproc = None,
 ) -> None:
     """Let a run's model answer prompts, with text or video, score texts, or transcribe audio files.
 
@@ -232,13 +243,11 @@ def generate(
     prompts = [*(prompt or []), *files]
     if not prompts and sys.stdin.isatty():
         raise UserError("give audio files, or a prompt with --prompt or on standard input")
-    from isotrain.commands.generate import generate
-    from isotrain.commands.trained import Trained
+    from isotrain.cli.ranks import with_trained_model
     from isotrain.config.loading import parse_overrides
     from isotrain.terminal import printable
 
-    prompts = prompts or [sys.stdin.read().removesuffix("\n")]
-    trained = Trained(run, [*overrides, *([] if seed is None else [f"seed={seed}"])], checkpoint, weights)
+    overrides += [] if seed is None else [f"seed={seed}"]
     options = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
@@ -255,9 +264,18 @@ def generate(
         "redraw": redraw,
         "out": out,
     }
-    answers = generate(trained, prompts, options | dict(parse_overrides(option or [])))
-    for answer in answers:
-        print(printable(answer), flush=True)
+
+    def command(world: "World") -> None:
+        from isotrain.commands.generate import generate
+        from isotrain.commands.trained import Trained
+
+        inputs = prompts or [world.on_main(lambda: sys.stdin.read().removesuffix("\n"))]
+        trained = Trained(run, overrides, checkpoint, weights, world)
+        for answer in generate(trained, inputs, options | dict(parse_overrides(option or []))):
+            if world.is_main:
+                print(printable(answer), flush=True)
+
+    with_trained_model(overrides, nproc, command)
 
 
 @app.command()
@@ -268,17 +286,24 @@ def export(
     merge: Annotated[bool, Option(help="Merge a LoRA adapter into its base model.")] = False,
     checkpoint: Which = None,
     weights: Weights = None,
+    nproc: Nproc = None,
 ) -> None:
     """Write a run's model in the form that its own ecosystem loads.
 
     Example: isotrain export runs/chat my-model --merge
     """
-    from isotrain.commands.export import export
-    from isotrain.commands.trained import Trained
+    from isotrain.cli.ranks import with_trained_model
     from isotrain.terminal import say
 
-    export(Trained(run, overrides or [], checkpoint, weights), folder, merge)
-    say(f"The model is in {folder}")
+    def command(world: "World") -> None:
+        from isotrain.commands.export import export
+        from isotrain.commands.trained import Trained
+
+        export(Trained(run, overrides or [], checkpoint, weights, world), folder, merge)
+        if world.is_main:
+            say(f"The model is in {folder}")
+
+    with_trained_model(overrides or [], nproc, command)
 
 
 @app.command()

@@ -3,13 +3,19 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
+from isotrain.config.fields import Tree, flattened
+from isotrain.config.loading import parse_overrides
 from isotrain.config.sections import TaskConfig
+from isotrain.config.validation import known_part, validate
 from isotrain.errors import UserError
 from isotrain.output import exit_at_once
 from isotrain.parallel.layout import check_layout, under_torchrun
+
+if TYPE_CHECKING:
+    from isotrain.parallel.world import World
 
 
 def on_ranks(config: TaskConfig, nproc: int | None, command: Callable[[], int | None]) -> NoReturn:
@@ -28,6 +34,23 @@ def on_ranks(config: TaskConfig, nproc: int | None, command: Callable[[], int | 
         sys.exit(command() or 0)
     except KeyboardInterrupt:
         exit_at_once(128 + signal.SIGINT)  # a save in progress would hold up an orderly exit
+
+
+def with_trained_model(overrides: Sequence[str], nproc: int | None, command: Callable[["World"], None]) -> NoReturn:
+    """The layout that a model was trained on doesn't count here: the overrides alone say how the ranks hold it."""
+    tree: Tree = {"parallel": {"zero": 3}, "runtime": {}}
+    for key, value in flattened(dict(parse_overrides(overrides))):
+        section, _, name = key.partition(".")
+        if section in tree and name:
+            tree[section][name] = value
+    config = validate(TaskConfig, known_part(TaskConfig, tree))
+
+    def in_world() -> None:
+        from isotrain.parallel.world import World, join_world
+
+        command(join_world(config) if under_torchrun() else World())
+
+    on_ranks(config, nproc, in_world)
 
 
 def is_first_rank() -> bool:

@@ -19,14 +19,19 @@ def export(trained: Trained, target: Path, merge: bool = False) -> None:
     if target.exists() and (not target.is_dir() or holds_files(target)):
         raise UserError(f"{target} exists already; choose a new or empty folder")
     with trained.opened() as opened:
-        if opened.folder.resolve() in target.resolve().parents:
-            raise UserError(f"{target} is inside the model that it would copy")
-        if trained.overrides:
-            opened.config_for_export()  # which refuses those that have no effect
-        try:
-            export_model(target, partial(_merge, opened) if merge else partial(_copy, opened.folder, target))
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"can't write {target}: {brief(error)}") from None
+        trained.world.gather(None)  # every rank has looked at the target by now
+        trained.world.on_main(partial(_write, opened, target, merge))
+
+
+def _write(opened: OpenedModel, target: Path, merge: bool) -> None:
+    if opened.folder.resolve() in target.resolve().parents:
+        raise UserError(f"{target} is inside the model that it would copy")
+    if opened.trained.overrides:
+        opened.config_for_export()  # which refuses those that have no effect
+    try:
+        export_model(target, partial(_merge, opened) if merge else partial(_copy, opened.folder, target))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"can't write {target}: {brief(error)}") from None
 
 
 def _merge(opened: OpenedModel, folder: Path) -> None:

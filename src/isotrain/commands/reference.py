@@ -53,7 +53,7 @@ def score_with_separate_reference(job: Job, references: ReferencePass, world: Wo
 def load_starting_weights(engine: Engine) -> None:
     origin = engine.config.model.start_from
     if origin is not None:
-        load_weights(engine, engine.world.on_main(lambda: locate(Path(origin))), average=False)
+        load_weights(engine, locate(Path(origin), world=engine.world), average=False)
 
 
 def free_unused_models() -> None:

@@ -38,7 +38,7 @@ def find_origin(job: Job, world: World) -> Checkpoint | None:
     name = job.config.model.start_from
     if name is None:
         return None
-    origin = world.on_main(lambda: locate(Path(name)))
+    origin = locate(Path(name), world=world)
     job.task.resume_notes(origin.state["task"] or {})
     return origin
 

@@ -38,6 +38,7 @@ from isotrain.run.trackers import check_installed
 from isotrain.tasks.user_code import source_digest
 from isotrain.terminal import log, working
 from isotrain.versions import library_versions
+from isotrain.weights.quantized import parameter_count
 
 
 def train(original: TaskConfig, task: OwnTask = None) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def train(original: TaskConfig, task: OwnTask = None) -> dict[str, Any]:
     ):
         warn_of_unusable_gpu(config.runtime)
         world.on_main(folder.claim)
-        earlier = world.on_main(lambda: find_earlier(folder))
+        earlier = find_earlier(folder, world)
         checkpoint = memory_choice = None
         if earlier is None:
             job = open_job(original, world, task, config)
@@ -143,7 +144,7 @@ def _restore_best_model(loop: Loop, checkpoint: Checkpoint | None) -> None:
     if checkpoint is None or step is None or world.on_main(record.folder.model_step) == step:
         return
     try:
-        best = world.on_main(lambda: open_checkpoint(record.folder.checkpoints / folder_name(step)))
+        best = open_checkpoint(record.folder.checkpoints / folder_name(step), world)
     except Damaged as problem:
         log.warning(f"The best model so far, of step {step}, is lost ({problem}); the next evaluation takes its place.")
         record.summary["best_step"] = None
@@ -203,7 +204,7 @@ def _conclude(summary: dict[str, Any], folder: RunFolder) -> None:
 def _announce(engine: Engine, job: Job, forecast: Forecast) -> dict[str, Any]:
     """Say what is about to run, and return it for the summary."""
     data, plan, estimate, parameters = job.data, forecast.plan, forecast.estimate, list(engine.model.parameters())
-    total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    total, trainable = parameter_count(engine.model), sum(p.numel() for p in parameters if p.requires_grad)
     choice = f"{estimate}, {'compiled' if plan.compile else 'not compiled'}"
     log.info(f"{total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     log.info(

@@ -1,10 +1,10 @@
-"""Opens a trained model for `eval`, `generate` and `export`, in one process."""
+"""Opens a trained model for `eval`, `generate` and `export`."""
 
 import copy
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -35,7 +35,7 @@ from isotrain.config.validation import convert, known_part
 from isotrain.data.examples import Examples
 from isotrain.engine import hardware
 from isotrain.engine.engine import Engine
-from isotrain.engine.exporting import gather_weights, write_export
+from isotrain.engine.exporting import gathered_export
 from isotrain.engine.plan import Plan
 from isotrain.engine.reference_pass import ReferencePass
 from isotrain.engine.task_state import load_exported_state
@@ -43,8 +43,9 @@ from isotrain.errors import UserError
 from isotrain.hub.loading import check_weights
 from isotrain.hub.location import Hub
 from isotrain.hub.notes import read_notes
+from isotrain.parallel.files import sees_main_folder
 from isotrain.parallel.gpus import local_device, warn_of_unusable_gpu
-from isotrain.parallel.shards import local_tensor
+from isotrain.parallel.shards import copy_own_shard
 from isotrain.parallel.world import World
 from isotrain.run.folder import RunFolder
 from isotrain.run.model_folder import holds_whole_model
@@ -66,16 +67,17 @@ class Trained:
     checkpoint: str | None = None
     #: live or ema. By default the moving average, if the run keeps one.
     weights: str | None = None
+    #: The ranks that open it together.
+    world: World = field(default_factory=World)
 
     @contextmanager
     def opened(self) -> Iterator["OpenedModel"]:
         """A checkpoint is exported to a scratch folder first, so that all three are used in the same way."""
         folder = RunFolder(self.run)
         if self.checkpoint is not None or self.weights is not None or (self.run / MANIFEST).exists():
-            checkpoint = locate(self.run, self.checkpoint or "best")
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            with logging_for(checkpoint.config.shared.task), tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-                opened = OpenedModel(self, checkpoint.config, Path(scratch), checkpoint)
+            checkpoint = locate(self.run, self.checkpoint or "best", self.world)
+            with logging_for(checkpoint.config.shared.task, not self.world.is_main), self._scratch() as scratch:
+                opened = OpenedModel(self, checkpoint.config, scratch, checkpoint)
                 opened.export_checkpoint(checkpoint)
                 yield opened
             return
@@ -88,8 +90,25 @@ class Trained:
             opened.config  # noqa: B018 (so that a bad override is the first error)
         if not holds_whole_model(opened.folder):
             raise UserError(f"{folder.path}: the run has written no model yet; try --checkpoint last")
-        with logging_for(opened.recorded.shared.task):
+        with logging_for(opened.recorded.shared.task, quiet=not self.world.is_main):
             yield opened
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """One folder for all ranks."""
+        with ExitStack() as stack:
+
+            def make() -> Path:
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                return Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
+
+            folder = self.world.on_main(make)
+            if not all(sees_main_folder(self.world, folder)):
+                raise UserError(
+                    "To open a checkpoint on several hosts, set ISOTRAIN_CACHE to a folder that they share."
+                )
+            yield folder
+            self.world.gather(None)
 
 
 @dataclass(frozen=True)
@@ -99,6 +118,13 @@ class OpenedModel:
     #: The model, in the form that its task exports.
     folder: Path
     checkpoint: Checkpoint | None = None
+
+    @property
+    def world(self) -> World:
+        return self.trained.world
+
+    def _engine(self, task: Task, config: TaskConfig) -> Engine:
+        return Engine(task, config, Plan.without_forecast(config, self.world), self.world)
 
     @cached_property
     def _overridden(self) -> dict[str, object]:
@@ -126,6 +152,8 @@ class OpenedModel:
         for key in reset:
             section, name = parent_of(tree, key)
             section.pop(name, None)
+        if self.world.size > 1:
+            tree["parallel"] = {"zero": 3}  # so that no rank holds the whole model
         return load_config(tree, self.trained.overrides)
 
     def _needs_code(self) -> UserError:
@@ -153,12 +181,13 @@ class OpenedModel:
         config = config.replace(
             seed=as_trained.seed,
             train=config.train.replace(precision=as_trained.train.precision),
-            runtime=config.runtime.replace(device="cpu"),
+            runtime=config.runtime.replace(device="cpu") if self.world.size == 1 else config.runtime,
         )
         task = _restored(chosen(config), checkpoint.state["task"])
-        engine = Engine(task, config, Plan.without_forecast(config, World()), World())
+        engine = self._engine(task, config)
         self._load_checkpoint(engine, checkpoint)
-        write_export(engine, gather_weights(engine, self.folder), with_commits(config, task.hub_commits), self.folder)
+        with gathered_export(engine, with_commits(config, task.hub_commits), scratch=self.folder) as write:
+            self.world.on_main(lambda: write(self.folder))
 
     def _load_checkpoint(self, engine: Engine, checkpoint: Checkpoint) -> None:
         check_frozen_weights(engine, checkpoint)
@@ -192,7 +221,7 @@ class OpenedModel:
         try:
             reference, config = separate_reference(task, config) or self._starting_task()
             config = self._in_native_precision(config)
-            engine = Engine(reference, config, Plan.without_forecast(config, World()), World())
+            engine = self._engine(reference, config)
             load_starting_weights(engine)
         except UserError as error:
             raise UserError(f"The metrics need the model that the run compared with, and {error}") from None
@@ -209,10 +238,10 @@ class OpenedModel:
     def start_engine(self, task: Task, config: TaskConfig) -> Engine:
         warn_of_unusable_gpu(config.runtime)
         config = self._in_native_precision(config)
-        engine = Engine(task, config, Plan.without_forecast(config, World()), World())
+        engine = self._engine(task, config)
         weights = task.read_export(self.folder)
         if weights is None:
-            self._load_checkpoint(engine, self.checkpoint or locate(self.trained.run, "best"))
+            self._load_checkpoint(engine, self.checkpoint or locate(self.trained.run, "best", self.world))
             return engine
         if weights:
             _load_exported(engine, weights, self.folder)
@@ -255,4 +284,4 @@ def _load_exported(engine: Engine, weights: dict[str, Tensor], folder: Path) -> 
     wanted = {name: tensor for name, tensor in state.items() if name in weights or name in needed}
     check_weights(wanted, weights, str(folder), "; has the task's code changed since?", exact=True)
     for name, tensor in wanted.items():
-        local_tensor(tensor).copy_(weights[name])
+        copy_own_shard(tensor, weights[name])

@@ -33,6 +33,8 @@ class Model(Section):
     """A checkpoint, or a run folder's newest one, whose weights the run starts from with a new optimizer."""
     freeze: list[Name] = []
     """[Patterns](config.md#patterns) of parameters not to train."""
+    quantize: Annotated[Literal["nf4"] | None, Trait.APPLIES_AFTER_TRAINING] = None
+    """Holds the blocks' frozen matrices [in 4 bits](large-models.md#qlora). With `lora`, that is QLoRA."""
     commits: Annotated[dict[Name, Name], Trait.MAY_CHANGE_ON_RESUME] = {}
     """The [commit](hub.md#revisions) that each hub name stands for. The run records these, and keeps to them."""
 
@@ -149,6 +151,10 @@ class Parallel(Section):
     """The ZeRO [stage](scaling.md#layouts) of sharding."""
     sequence: Count = 1
     """Sequence parallelism: the number of ranks that split each sample."""
+    tensor: Count = 1
+    """[Tensor parallelism](large-models.md#tensor-parallelism): the number of ranks that split each matrix."""
+    experts: Count = 1
+    """[Expert parallelism](large-models.md#expert-parallelism): the number of ranks that share a layer's experts."""
     hybrid: bool | Count = False
     """True shards within each host and replicates across hosts; a number shards within groups of that size."""
     timeout: Positive = 1800.0
@@ -233,7 +239,7 @@ class TaskConfig(Section):
     optimizer: Optimizer = Optimizer()
     eval: Annotated[Eval, Trait.MAY_CHANGE_ON_RESUME] = Eval()
     checkpoint: Annotated[Checkpoint, Trait.MAY_CHANGE_ON_RESUME] = Checkpoint()
-    parallel: Annotated[Parallel, Trait.MAY_CHANGE_ON_RESUME] = Parallel()
+    parallel: Annotated[Parallel, Trait.MAY_CHANGE_ON_RESUME, Trait.APPLIES_AFTER_TRAINING, Trait.LOCAL] = Parallel()
     memory: Annotated[Memory, Trait.MAY_CHANGE_ON_RESUME] = Memory()
     runtime: Annotated[Runtime, Trait.MAY_CHANGE_ON_RESUME, Trait.APPLIES_AFTER_TRAINING] = Runtime()
     trackers: Annotated[Trackers, Trait.MAY_CHANGE_ON_RESUME] = Trackers()

@@ -4,6 +4,8 @@ Training, `verify`'s reference and the memory forecast all run `Builder.build`. 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -17,17 +19,23 @@ from isotrain.engine.plan import Plan
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.spill import MappedFiles
 from isotrain.parallel.gpus import local_device
-from isotrain.parallel.layout import Layout
-from isotrain.parallel.mesh import device_mesh, sequence_group
+from isotrain.parallel.groups import RankGroup
+from isotrain.parallel.layout import Layout, SplitAxis
+from isotrain.parallel.mesh import device_mesh, process_group
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.sharding import Sharding, ShardingRules
+from isotrain.parallel.shards import WHOLE, Split, padded_shard_elements, split_slices
 from isotrain.parallel.world import World
 from isotrain.randomness.keys import derive, seeded
 from isotrain.task import Task
 from isotrain.weights import fresh
+from isotrain.weights.experts import is_fused_experts
 from isotrain.weights.patterns import matching
+from isotrain.weights.quantized import quantizable, quantize_weight, stored_names
 from isotrain.weights.submodel import submodel_of_modules, submodel_of_parameters, submodels
 from isotrain.weights.units import Unit, split_into_units, unit_parameters
+
+GroupT = TypeVar("GroupT", bound=RankGroup)
 
 
 class Builder(ABC):
@@ -39,19 +47,26 @@ class Builder(ABC):
 
     def __init__(self, task: Task, config: TaskConfig, rules: ShardingRules) -> None:
         self.task, self.config, self.rules = task, config, rules
+        #: By name, for each parameter that is in an FSDP unit with split weights.
+        self.splits: dict[str, Split] = {}
+        #: The names that quantised weights had, and those of their codes and scales.
+        self.quantized_names: set[str] = set()
 
     def build(self) -> None:
         with seeded(derive(self.config.seed, "build")):
             self.model = self.construct()
         self.freeze()
         self.record_pretrained_names()
-        self.parallelize()
+        split_parameters = self.parallelize()
         self.blocks = self.task.blocks(self.model)
         self.units = split_into_units(self.model, self.blocks)
         self.prepare()
         # A unit at a time, so that no rank ever holds the whole model.
         for unit in self.units:
+            self.record_splits(unit, split_parameters)
+            to_quantize = self.choose_quantized(unit)
             self.initialize(unit)
+            self.quantize(unit, to_quantize)
             self.place_and_shard(unit)
         self.checkpoint_activations()
 
@@ -76,14 +91,57 @@ class Builder(ABC):
 
     def is_saved(self, name: str, parameter: nn.Parameter) -> bool:
         """Whether checkpoints hold it. A frozen pretrained parameter is read from its own files again."""
-        return parameter.requires_grad or name not in self._pretrained
+        return parameter.requires_grad or (name not in self._pretrained and name not in self.quantized_names)
 
-    def parallelize(self) -> None:
-        if (group := self.sequence_group()) is not None:
-            self.task.split_sequences(self.model, group)
+    def parallelize(self) -> dict[nn.Parameter, Split]:
+        """Returns the parameters that are to be split."""
+        layout, split_parameters = self.rules.layout, dict[nn.Parameter, Split]()
+        if layout.sequence > 1:
+            self.task.split_sequences(self.model, self.group(SequenceGroup, layout.sample_axes, "sequence"))
+        for axis in layout.split_axes:
+            group = self.group(RankGroup, layout.weight_axes(axis), axis)
+            split_parameters |= self.task.split_weights(self.model, axis, group)
+        return split_parameters
 
     @abstractmethod
-    def sequence_group(self) -> SequenceGroup | None: ...
+    def group(self, kind: type[GroupT], grid: dict[str, int], axis: str) -> GroupT:
+        """The ranks that differ from this one only along this axis of the grid."""
+
+    def fsdp_units(self, unit: Unit) -> list[Unit]:
+        """Experts are sharded over other ranks than the rest of their block, so FSDP takes them first, apart."""
+        name, module = list(unit.items())[-1]
+        experts = {name: each for name, each in unit.items() if is_fused_experts(each)}
+        if not self.rules.layout.split_axes or not experts:
+            return [unit]
+        parts = split_into_units(module, experts, name)
+        return [{name: each for name, each in part.items() if name in unit} for part in parts]
+
+    def record_splits(self, unit: Unit, split_parameters: dict[nn.Parameter, Split]) -> None:
+        for part in self.fsdp_units(unit) if split_parameters else []:
+            names = unit_parameters(part)
+            splits = {name: split_parameters.pop(p) for p, name in names.items() if p in split_parameters}
+            if splits:
+                [axis] = {split.axis for split in splits.values()}
+                self.splits |= dict.fromkeys(names.values(), Split(axis)) | splits
+
+    def choose_quantized(self, unit: Unit) -> list[tuple[str, str]]:
+        if self.config.model.quantize is None or unit is self.units[-1]:
+            return []
+        chosen = quantizable(unit)
+        self.quantized_names |= {f"{path}.{name}" for path, name in chosen}
+        return chosen
+
+    def quantize(self, unit: Unit, chosen: list[tuple[str, str]]) -> None:
+        """A rank's codes are those of its own part, so nothing splits them again."""
+        for path, name in chosen:
+            module, split = unit[path], self.splits.get(f"{path}.{name}", WHOLE)
+            self.quantize_weight(module, name, split_slices(module.get_parameter(name).shape, self.rules.layout, split))
+            for stored in stored_names(f"{path}.{name}"):
+                self.quantized_names.add(stored)
+                self.splits[stored] = Split(split.axis)
+
+    @abstractmethod
+    def quantize_weight(self, module: nn.Module, name: str, part: Sequence[slice]) -> None: ...
 
     def prepare(self) -> None:  # noqa: B027
         """Set up what the stages for each unit share."""
@@ -112,15 +170,16 @@ class DeviceBuilder(Builder):
     def construct(self) -> nn.Module:
         return self.task.build()
 
-    def sequence_group(self) -> SequenceGroup | None:
-        return sequence_group(self.layout, self.config.parallel.timeout)
+    def group(self, kind: type[GroupT], grid: dict[str, int], axis: str) -> GroupT:
+        return kind(process_group(grid, axis, self.config.parallel.timeout))
 
     def prepare(self) -> None:
         rules = OffloadRules.of(self._plan.memory, len(self.blocks) + 1, self.device.type)
         self.offload = Offload(rules, self.config.memory, list(self.blocks), self._plan.heap_limit)
         uses_fsdp = self.layout.processes > 1 or rules.through_fsdp
-        mesh = device_mesh(self.layout, self.device, self.config.parallel.timeout) if uses_fsdp else None
-        self.sharding = Sharding(self.rules, mesh)
+        axes = [None, *self.layout.split_axes] if uses_fsdp else []
+        meshes = {axis: device_mesh(self.layout, self.device, self.config.parallel.timeout, axis) for axis in axes}
+        self.sharding = Sharding(self.rules, meshes)
         self._files, self._submodel_of = MappedFiles(), submodel_of_modules(self.model)
 
     def initialize(self, unit: Unit) -> None:
@@ -129,22 +188,40 @@ class DeviceBuilder(Builder):
             fresh.randomise_zeros(unit, self.config.seed)
         for parameter, name in unit_parameters(unit).items():
             if not self.is_saved(name, parameter) and parameter.numel():
-                self._checksums[name] = placement.shard_checksum(name, parameter, self.layout, self.device)
+                split = self.splits.get(name, WHOLE)
+                self._checksums[name] = placement.shard_checksum(name, parameter, self.layout, split, self.device)
+                if name in self.quantized_names:  # or the pages of a whole block would be in memory at once
+                    self._files.forget(parameter)
+
+    def quantize_weight(self, module: nn.Module, name: str, part: Sequence[slice]) -> None:
+        source = module.get_parameter(name)
+        quantize_weight(module, name, part, self.device)
+        self._files.forget(source)
 
     def _initialize_module(self, module: nn.Module) -> None:
         self._submodel_of.get(module, self.task).initialize(module)
 
     def place_and_shard(self, unit: Unit) -> None:
-        offload, sharding = self.offload, self.sharding
-        name, module = list(unit.items())[-1]
-        number = offload.unit_of(name)
-        with offload.storing_weights(number, unit_parameters(unit), self.layout, sharding.mesh is not None) as allocate:
-            placement.place(unit, self.device, self.rules, allocate, self._files.forget)
-            sharding.apply(
-                module, module is self.model, offload.rules.offloads(number, "weights"), offload.rules.pinned
-            )
-        offload.overlap_transfers(number, module, unit_parameters(unit), self.rules.shards_state)
+        offload, sharding, parts = self.offload, self.sharding, self.fsdp_units(unit)
+        number = offload.unit_of(list(unit)[-1])
+        sizes = [self._shard_bytes(name, parameter) for parameter, name in unit_parameters(unit).items()]
+        with offload.storing_weights(number, sizes, bool(sharding.meshes)) as allocate:
+            for part in parts:
+                module, axis = list(part.values())[-1], self._axis_of(part)
+                placement.place(part, self.device, sharding, self.splits, allocate, self._files.forget)
+                sharding.apply(
+                    module, axis, module is self.model, offload.rules.offloads(number, "weights"), offload.rules.pinned
+                )
+                prefetches = part is parts[-1] and not self.rules.shards_state
+                offload.overlap_transfers(number, module, unit_parameters(part), prefetches)
         offload.trimmer.check()
+
+    def _shard_bytes(self, name: str, parameter: nn.Parameter) -> int:
+        elements = padded_shard_elements(parameter.shape, self.layout, self.splits.get(name, WHOLE))
+        return elements * placement.stored_dtype(parameter, self.rules.compute_dtype).itemsize
+
+    def _axis_of(self, part: Unit) -> SplitAxis | None:
+        return next((self.splits[name].axis for name in unit_parameters(part).values() if name in self.splits), None)
 
     def checkpoint_activations(self) -> None:
         self.runners = [
@@ -155,4 +232,5 @@ class DeviceBuilder(Builder):
 
     def frozen_identity(self) -> str:
         """A hash of the frozen pretrained weights, which checkpoints hold in their place. Every rank must call this."""
-        return content_key(placement.total_checksums(self._checksums, self._world, self.layout))
+        checksums = placement.total_checksums(self._checksums, self._world)
+        return content_key(checksums, sorted(self.quantized_names)) if self.quantized_names else content_key(checksums)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -24,13 +25,14 @@ from isotrain.engine.modes import autocast, set_training
 from isotrain.engine.plan import Plan
 from isotrain.engine.rehearsal import Rehearsal
 from isotrain.engine.sums import SumAccumulator
+from isotrain.engine.tallies import Tallies
 from isotrain.errors import UserError
 from isotrain.inference import Inference, Progress
 from isotrain.kernels import trust
 from isotrain.memory.spill import releasing_pages
 from isotrain.memory.usage import explaining_oom, limit_gpu
 from isotrain.parallel.layout import Layout
-from isotrain.parallel.shards import local_tensor
+from isotrain.parallel.shards import WHOLE, Split, local_tensor
 from isotrain.parallel.world import World
 from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.keys import derive, generator_states, seeded
@@ -49,6 +51,8 @@ class StepSums(NamedTuple):
 
     totals: dict[str, Tensor]
     weight: float
+    #: What the task's tallies make of the step.
+    metrics: Mapping[str, Tensor] = MappingProxyType({})
 
 
 def _summary_hash(examples: Examples | None) -> int:
@@ -77,6 +81,7 @@ class Engine:
         #: The frozen pretrained parameters, which checkpoints leave out.
         self.unsaved_names = {name for name, p in self.model.named_parameters() if not builder.is_saved(name, p)}
         self.sharding, self.offload, self._runners = builder.sharding, builder.offload, builder.runners
+        self.splits, self.quantized_names = builder.splits, builder.quantized_names
         set_training(self.model, True)
 
         #: What is known of the run's exactness, for the summary.
@@ -89,7 +94,10 @@ class Engine:
         self._has_gradients = self._is_inferring = False
         self._unlogged_sums: set[str] = set()
         # How many ranks return the sums of the same samples.
-        self._ranks_per_sample = self.layout.sequence if task.returns_whole_sums else 1
+        self._ranks_per_sample = self.layout.tensor * (self.layout.sequence if task.returns_whole_sums else 1)
+        tallies, shared = task.tallies(self.model), (world, self.device, self.layout.tensor)
+        self._tallies = Tallies([each for each in tallies if not each.is_needed_ahead], *shared)
+        self._tallies_ahead = Tallies([each for each in tallies if each.is_needed_ahead], *shared)
 
     def _explaining_oom(self) -> AbstractContextManager[None]:
         return explaining_oom(self.plan.memory.micro_batch_tokens, self.plan.compile)
@@ -110,7 +118,8 @@ class Engine:
         if tuning is not None:
             self._tuned_matmuls, self._loader.prefetches = tuning.context, False
         if self.plan.compile:
-            self._compiler = Compiler(self.device, blocks_communicate=self.layout.sequence > 1)
+            communicates = self.layout.sequence > 1 or bool(self.layout.split_axes)
+            self._compiler = Compiler(self.device, blocks_communicate=communicates)
             for runner in self._runners:
                 runner.compile(self._compiler, self.device)
 
@@ -174,8 +183,8 @@ class Engine:
         splitter = BatchSplitter(
             max_tokens=self.plan.memory.micro_batch_tokens * self.layout.sequence,
             max_samples=self.task.samples_per_pass(self.model),
-            data_rank=self.layout.coordinate("data"),
-            data_ranks=self.layout.size("data"),
+            data_rank=self.layout.coordinates(self.layout.sample_axes)["data"],
+            data_ranks=self.layout.data,
         )
         return splitter.split(examples, draws)
 
@@ -184,9 +193,10 @@ class Engine:
         totals, weight = SumAccumulator(self.device), work.weight or 1.0
         factor = loss_scale / (weight * self._ranks_per_sample)
         with self._explaining_oom(), self._tuned_matmuls():
+            self._count_ahead(work)
             for number, (micro, batch) in enumerate(self._loader.batches(work), start=1):
                 self.sharding.before_micro_batch(last=number == len(work.micro_batches))
-                with record_function("forward"):
+                with record_function("forward"), self._tallies.counting(micro):
                     sums = self.forward(self.model, batch, micro.draws, self.plan.dtype, work.key)
                 if not isinstance(sums, Mapping):
                     raise UserError(f'{self.task.describe()}: forward has to return a dict of sums, with a "loss"')
@@ -196,7 +206,30 @@ class Engine:
                 if not micro.filler:
                     totals.add(sums)
                 del sums  # or anything large among them would be held through the next pass
-        return StepSums(self._all_reduce(totals), weight)
+            self._sum_gradient_shares()
+        return StepSums(self._all_reduce(totals), weight, self._tallies.metrics())
+
+    def _count_ahead(self, work: Work) -> None:
+        """With the dropout masks that the step will have."""
+        if not self._tallies_ahead.members:
+            return
+        with self.sharding.forward_only(), torch.no_grad(), record_function("forward"):
+            for micro, batch in self._loader.batches(replace(work, following=None)):
+                with self._tallies_ahead.counting(micro):
+                    self.forward(self.model, batch, micro.draws, self.plan.dtype, work.key)
+                self.offload.after_pass()
+        for tally, totals in self._tallies_ahead.totals():
+            tally.set_step(totals, work.weight or 1.0)
+
+    def _sum_gradient_shares(self) -> None:
+        """FSDP has summed over the other axes. A weight that is whole along its unit's split axis is left to us."""
+        if not self.layout.split_axes:
+            return
+        for unit, trained in self.trained_by_unit().items():
+            for axis in self.layout.split_axes:
+                shares = [p.grad for name, p in trained.items() if self.splits.get(name) == Split(axis)]
+                self.sharding.sum_along(axis, [local_tensor(each) for each in shares if each is not None], self.device)
+            self.offload.release(unit)
 
     def evaluate(self, examples: Examples, limit: int | None = None) -> dict[str, float]:
         """The task's metrics from exact sums over every example, or over the first `limit`."""
@@ -243,16 +276,18 @@ class Engine:
         """Of these parameters and buffers as they are now, the same on any layout. Every rank must call this."""
         with releasing_pages():
             shards = {
-                name: placement.checksum_of_shard(name, local_tensor(p), p.shape, self.layout, self.device)
+                name: placement.checksum_of_shard(
+                    name, local_tensor(p), p.shape, self.layout, self.splits.get(name, WHOLE), self.device
+                )
                 for name, p in self.model.named_parameters()
-                if name in names and p.numel()
+                if name in names and p.numel() and name not in self.quantized_names
             }
         buffers = {
-            name: placement.shard_checksum(name, buffer.cpu(), Layout(), torch.device("cpu"))
+            name: placement.shard_checksum(name, buffer.cpu(), Layout(), WHOLE, torch.device("cpu"))
             for name, buffer in self.model.named_buffers()
             if name in names and buffer.numel()
         }
-        return content_key(placement.total_checksums(shards, self.world, self.layout), buffers)
+        return content_key(placement.total_checksums(shards, self.world), buffers)
 
     def _all_reduce(self, totals: SumAccumulator) -> dict[str, Tensor]:
         for name in sorted(totals.left_out - self._unlogged_sums):

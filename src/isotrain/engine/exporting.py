@@ -1,21 +1,39 @@
-"""Gathers a model's weights on rank 0, and has the task export them."""
+"""Has the task export its model. The blocks of a large one are gathered and written by all ranks, a file each."""
 
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from isotrain.config.sections import TaskConfig
 from isotrain.engine.engine import Engine
 from isotrain.engine.task_state import export_state
+from isotrain.errors import TrainingError, brief
+from isotrain.files import checksum, remove, sync
 from isotrain.hub.notes import write_notes
-from isotrain.memory.spill import Region, Spill, releasing_pages
+from isotrain.hub.weight_files import WeightFiles
+from isotrain.memory.spill import Arena, Spill, arena_in_memory, releasing_pages
+from isotrain.memory.usage import free_host_bytes
+from isotrain.parallel.files import sees_main_folder
 from isotrain.parallel.shards import full_tensor
 from isotrain.task import Task
 
+#: A file takes blocks until it has this size. A model that needs only one such file is written by rank 0 alone.
+FILE_BYTES = 2**30
+_STAGING = ".export-files"
 
-def _exported_tensors(task: Task, model: nn.Module) -> dict[str, Tensor]:
+Weights = dict[str, Tensor]
+#: Fills an empty folder with the export, and returns the checksums that it knows of its files.
+WriteExport = Callable[[Path], Mapping[Path, str]]
+
+
+def _exported_tensors(task: Task, model: nn.Module) -> Weights:
     state = model.state_dict(keep_vars=True)
     return {name: state[name] for name in task.exported_names(model)}
 
@@ -28,35 +46,127 @@ def _exported_size(tensor: Tensor) -> int:
     return tensor.numel() * _exported_dtype(tensor).itemsize
 
 
+def _total_size(weights: Weights) -> int:
+    return sum(map(_exported_size, set(weights.values())))
+
+
 def exported_bytes(task: Task, model: nn.Module) -> int:
-    return sum(map(_exported_size, set(_exported_tensors(task, model).values())))
+    return _total_size(_exported_tensors(task, model))
 
 
-def gather_weights(engine: Engine, scratch: Path) -> dict[str, Tensor]:
-    """On rank 0, what the task exports, on the CPU and in fp32. The names of a tied parameter share one tensor."""
-    chosen = _exported_tensors(engine.task, engine.model)
-    values = {tensor: tensor.detach() for tensor in chosen.values()}
-    # Those that can't be written as they are pass into a scratch file, one at a time.
-    to_copy = [x for x in values if isinstance(x, DTensor) or not x.is_cpu or x.dtype != _exported_dtype(x)]
-    region: Region | None = None
+def scratch_bytes(task: Task, model: nn.Module, processes: int) -> int:
+    """The most that an export by several processes holds in scratch files at once."""
+    if processes == 1:
+        return 0
+    rest, files = _divide(task, model, processes)
+    sizes = sorted(map(_total_size, files), reverse=True)
+    return max(_total_size(rest), sum(sizes[:processes]))
+
+
+def _divide(task: Task, model: nn.Module, processes: int) -> tuple[Weights, list[Weights]]:
+    """What `Task.export` gets, and the content of each file that is written apart from it."""
+    chosen, form = _exported_tensors(task, model), task.weight_files(model)
+    if processes == 1 or form is None:
+        return chosen, []
+    uses, files = Counter(chosen.values()), list[Weights]()
+    for block in task.blocks(model):
+        own = {name: x for name, x in chosen.items() if name.startswith(f"{block}.") and name.startswith(form.prefix)}
+        if not own or any(uses[x] > 1 for x in own.values()):  # only the task knows how to write tied weights
+            continue
+        if not files or _total_size(files[-1]) >= FILE_BYTES:
+            files.append({})
+        files[-1] |= own
+    if len(files) < 2:
+        return chosen, []
+    apart = {name for file in files for name in file}
+    return {name: tensor for name, tensor in chosen.items() if name not in apart}, files
+
+
+@contextmanager
+def gathered_export(engine: Engine, config: TaskConfig, scratch: Path) -> Iterator[WriteExport]:
+    """Every rank enters this, and rank 0 calls what it yields. `config` is the one that the run has recorded."""
+    task, world, form = engine.task, engine.world, engine.task.weight_files(engine.model)
+    rest, files = _divide(task, engine.model, world.size)
+    staging = world.on_main(lambda: scratch / _STAGING)
+
+    def write(weights: Weights, staged: Mapping[Path, str], folder: Path) -> Mapping[Path, str]:
+        with releasing_pages():
+            task.export(engine.model, weights, folder)
+        export_state(task, folder)
+        write_notes(folder, config, task.notes())
+        moved = form.add_files(folder, list(staged)) if form and staged else []
+        return dict(zip(moved, staged.values(), strict=True))
+
+    try:
+        staged = _write_files(engine, form, files, staging) if form and files else {}
+        yield partial(write, _gather(engine, {0: rest}, scratch), staged)
+    finally:
+        if world.is_main:
+            remove(staging)
+
+
+def _write_files(engine: Engine, form: WeightFiles, files: list[Weights], folder: Path) -> dict[Path, str]:
+    """In rounds, in which each rank that sees the folder gathers one file and writes it. Returns their checksums."""
+    world = engine.world
+
+    def make_folder() -> None:
+        remove(folder)
+        with _explaining_failure(folder):
+            folder.mkdir()
+
+    def write(weights: Weights, path: Path) -> dict[Path, str]:
+        if not weights:
+            return {}
+        with _explaining_failure(path), releasing_pages():
+            form.write(weights, path)
+            sync(path)
+            return {path: checksum(path)}
+
+    world.on_main(make_folder)
+    writers = [rank for rank, sees in enumerate(sees_main_folder(world, folder)) if sees]
+    checksums: dict[Path, str] = {}
+    for first in range(0, len(files), len(writers)):
+        by_rank, path = dict(zip(writers, files[first:], strict=False)), folder / f"{first}-{world.rank}.safetensors"
+        for written in world.each(partial(write, _gather(engine, by_rank, folder), path)):
+            checksums |= written
+    return checksums
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(
+            f"can't write {path} ({brief(error)}). Make room, and run the same command again."
+        ) from None
+
+
+def _gather(engine: Engine, by_rank: Mapping[int, Weights], scratch: Path) -> Weights:
+    """Those that are meant for this rank: whole, on the CPU and in fp32. The names of a tied one share a tensor."""
+    world, wanted = engine.world, by_rank.get(engine.world.rank, {})
+    values = {tensor: tensor.detach() for tensor in wanted.values()}
+    arena: Arena | None = None
 
     def reserve() -> None:
-        nonlocal region
-        if to_copy:
-            region = Spill(scratch, "output").region(list(map(_exported_size, to_copy)))
+        nonlocal arena
+        if sizes := list(map(_exported_size, _to_copy(values))):
+            # On a CPU, the host's memory is what the plan has spent.
+            has_room = engine.device.type == "cuda" and 3 * sum(sizes) < free_host_bytes(world.local_size)
+            arena = arena_in_memory(sizes) if has_room else Spill(scratch, "output").region(sizes)
 
-    engine.world.on_main(reserve)  # a full disk stops all ranks together, so that they can still save
+    world.each(reserve)  # a full disk stops all ranks together, so that they can still save
     with releasing_pages():
-        for tensor in to_copy:
-            value = full_tensor(tensor)
-            if region is not None:
-                values[tensor] = region.take(value.shape, _exported_dtype(tensor)).copy_(value)
-    return {name: values[tensor] for name, tensor in chosen.items()} if engine.world.is_main else {}
+        for rank, weights in by_rank.items():
+            for tensor in _to_copy(weights.values()):
+                value = full_tensor(tensor)
+                if rank == world.rank and arena is not None:
+                    values[tensor] = arena.take(value.shape, _exported_dtype(tensor)).copy_(value)
+    return {name: values[tensor] for name, tensor in wanted.items()}
 
 
-def write_export(engine: Engine, weights: dict[str, Tensor], config: TaskConfig, folder: Path) -> None:
-    """`config` is the one that the run has recorded."""
-    with releasing_pages():
-        engine.task.export(engine.model, weights, folder)
-    export_state(engine.task, folder)
-    write_notes(folder, config, engine.task.notes())
+def _to_copy(tensors: Collection[Tensor]) -> list[Tensor]:
+    """Those that can't be written as they are, each once."""
+    return [
+        x for x in dict.fromkeys(tensors) if isinstance(x, DTensor) or not x.is_cpu or x.dtype != _exported_dtype(x)
+    ]

@@ -19,8 +19,7 @@ from isotrain.engine.plan import MemoryChoice, Tier
 from isotrain.engine.transfers import GradientCollector, WeightPrefetcher
 from isotrain.memory.allocator import HeapTrimmer
 from isotrain.memory.spill import Region, Spill, arena_in_memory, pinned_arena, release_all
-from isotrain.parallel.layout import Layout
-from isotrain.parallel.shards import local_tensor, padded_shard_elements
+from isotrain.parallel.shards import local_tensor
 
 Part = Literal["weights", "gradients", "optimizer"]
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
@@ -114,29 +113,29 @@ class Offload:
         return zeros
 
     @contextmanager
-    def storing_weights(
-        self, unit: int, parameters: Iterable[Tensor], layout: Layout, uses_fsdp: bool
-    ) -> Iterator[Allocate | None]:
-        """While a unit's weights are placed and sharded. Yields what allocates them, unless FSDP will."""
+    def storing_weights(self, unit: int, sizes: Iterable[int], uses_fsdp: bool) -> Iterator[Allocate | None]:
+        """While a unit's weights are placed and sharded, into these sizes in bytes.
+
+        Yields what allocates them, unless FSDP will.
+        """
         has_own_memory = self._spill is not None or self.rules.pinned
         if not has_own_memory or not self.rules.offloads(unit, "weights"):
             yield None
             return
-        fp32_sizes = [4 * padded_shard_elements(parameter.shape, layout) for parameter in parameters]
-        allocate = self._allocator(unit, "weights", fp32_sizes)
+        allocate = self._allocator(unit, "weights", sizes)
         with _AllocateShardsWith(allocate):
             yield None if uses_fsdp else allocate
         self._each([unit], ["weights"], Region.release)
 
     def overlap_transfers(
-        self, unit: int, module: nn.Module, parameters: Iterable[nn.Parameter], is_sharded: bool
+        self, unit: int, module: nn.Module, parameters: Iterable[nn.Parameter], prefetches: bool
     ) -> None:
-        """Call this once FSDP has been applied to the unit."""
+        """Call this once FSDP has been applied to the module, which is the unit or a part of it."""
         if self._collector is None or self._prefetcher is None or not self.rules.offloads(unit, "weights"):
             return
         assert isinstance(module, FSDPModule)
         self._collector.add(module, parameters)
-        if not is_sharded and unit != self._root:
+        if prefetches and unit != self._root:
             self._prefetcher.add(unit, module)
 
     def collecting_gradients(self) -> AbstractContextManager[None]:

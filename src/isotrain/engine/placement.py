@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
 
 from isotrain.parallel.layout import Layout
-from isotrain.parallel.sharding import ShardingRules
-from isotrain.parallel.shards import local_slices
+from isotrain.parallel.sharding import Sharding
+from isotrain.parallel.shards import WHOLE, Split, holds_first_copy, local_slices, split_shape
 from isotrain.parallel.world import World
 from isotrain.randomness.keys import derive, random_words
+from isotrain.weights.deferred import read_part, set_values
 from isotrain.weights.units import Unit, unit_parameters
 
 # Elements that are checksummed at a time.
@@ -30,35 +32,52 @@ def stored_dtype(parameter: Tensor, compute_dtype: torch.dtype) -> torch.dtype:
 def place(
     unit: Unit,
     device: torch.device,
-    rules: ShardingRules,
+    sharding: Sharding,
+    splits: Mapping[str, Split],
     allocate: Callable[[torch.Size, torch.dtype], Tensor] | None,
     after_copy: Callable[[Tensor], None],
 ) -> None:
-    """The other ranks' parts stay unwritten, since sharding drops them next. `after_copy` gets each source."""
-    for parameter in unit_parameters(unit):
-        source, dtype = parameter.data, stored_dtype(parameter, rules.compute_dtype)
-        target = allocate(source.shape, dtype) if allocate else torch.empty(source.shape, dtype=dtype, device=device)
-        own = local_slices(source.shape, rules.layout)
-        target[own].copy_(source[own])
-        parameter.data = target
+    """The other ranks' shards stay unwritten, since sharding drops them next. `after_copy` gets each source."""
+    layout = sharding.rules.layout
+    for parameter, name in unit_parameters(unit).items():
+        source, split = parameter.data, splits.get(name, WHOLE)
+        shape, dtype = split_shape(source.shape, layout, split), stored_dtype(parameter, sharding.rules.compute_dtype)
+        target = allocate(shape, dtype) if allocate else torch.empty(shape, dtype=dtype, device=device)
+        own = read_part(source, local_slices(source.shape, layout, split))
+        target[local_slices(shape, layout, split._replace(dim=None))].copy_(own)
+        if split.axis is None or split.dim is None:
+            set_values(parameter, target)
+        else:
+            mesh, whole = sharding.meshes[split.axis][split.axis], torch.empty(source.shape, device="meta")
+            part = DTensor.from_local(target, mesh, [Shard(split.dim)], shape=whole.shape, stride=whole.stride())
+            owner, _, attribute = name.rpartition(".")
+            setattr(unit[owner], attribute, nn.Parameter(part, parameter.requires_grad))
         after_copy(source)
     for module in unit.values():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device, copy=True))  # a view would keep the whole file mapped
 
 
-def shard_checksum(name: str, parameter: Tensor, layout: Layout, device: torch.device) -> int:
+def shard_checksum(name: str, parameter: Tensor, layout: Layout, split: Split, device: torch.device) -> int:
     """This rank's term of a weighted sum of the parameter's bits, modulo 2**64. The sum is the same on any layout."""
-    matrix = parameter.data.reshape(len(torch.atleast_1d(parameter)), -1)
-    rows, _ = local_slices(matrix.shape, layout)
-    return checksum_of_shard(name, matrix[rows], matrix.shape, layout, device)
+    if not holds_first_copy(layout, split):
+        return 0
+    whole = torch.atleast_1d(parameter.data) if parameter.ndim == 0 else parameter.data
+    shard = read_part(whole, local_slices(whole.shape, layout, split))
+    return checksum_of_shard(name, shard, parameter.shape, layout, split, device)
 
 
-def checksum_of_shard(name: str, shard: Tensor, shape: torch.Size, layout: Layout, device: torch.device) -> int:
-    """The same, from the rows that this rank holds of a parameter of this `shape`."""
+def checksum_of_shard(
+    name: str, shard: Tensor, shape: torch.Size, layout: Layout, split: Split, device: torch.device
+) -> int:
+    """The same, from the part that this rank holds of a parameter of this `shape`."""
+    if not holds_first_copy(layout, split) or not shard.numel():
+        return 0
     sizes = (shape[0] if shape else 1), shape[1:].numel()
-    (rows, _), matrix = local_slices(sizes, layout), shard.reshape(-1, sizes[1])
+    rows, columns = local_slices(sizes, layout, split)
     row_factors, column_factors = (random_words(derive(name, axis), size) | 1 for axis, size in enumerate(sizes))
+    column_factors = column_factors[columns]
+    matrix = shard.reshape(-1, len(column_factors))
     if device.type == "cuda":
         row_sums = _row_sums_on_gpu(matrix, column_factors, device)
     else:
@@ -68,10 +87,10 @@ def checksum_of_shard(name: str, shard: Tensor, shape: torch.Size, layout: Layou
     return int(row_sums @ row_factors[rows])
 
 
-def total_checksums(own: Mapping[str, int], world: World, layout: Layout) -> dict[str, int]:
+def total_checksums(own: Mapping[str, int], world: World) -> dict[str, int]:
     """From each rank's terms. It has no timeout, so this is also where quick ranks wait for the slowest to load."""
-    by_shard = world.gather(own)[: layout.shards]
-    return {name: sum(each[name] for each in by_shard) % 2**64 for name in own}
+    by_rank = world.gather(own)
+    return {name: sum(each[name] for each in by_rank) % 2**64 for name in own}
 
 
 def _row_sums_on_gpu(matrix: Tensor, column_factors: NDArray[Any], device: torch.device) -> NDArray[np.uint64]:

@@ -88,8 +88,9 @@ class Updater:
     def update(self, step: int, sums: StepSums) -> StepResult:
         """Apply and clear the gradients. If they or the loss are not finite, only clear them."""
         # The step's one wait for the device. While a GPU then updates, the host logs and starts on the next step.
-        *values, squares = torch.stack([*sums.totals.values(), self._summed_squares()]).tolist()
-        totals = dict(zip(sums.totals, values, strict=True))
+        *values, squares = torch.stack([*sums.totals.values(), *sums.metrics.values(), self._summed_squares()]).tolist()
+        totals = dict(zip(sums.totals, values, strict=False))
+        tallied = dict(zip(sums.metrics, values[len(totals) :], strict=True))
         scale, factor = self.scaler.scale, lr_factor(self._settings, step, self.steps)
         loss, norm = totals.pop("loss") / sums.weight, math.sqrt(squares) / scale
         is_finite = math.isfinite(loss) and math.isfinite(norm)
@@ -105,7 +106,7 @@ class Updater:
             self.scaler.count_skipped_step(loss_is_finite=math.isfinite(loss))
         self.is_changing, self.last_step = False, step
 
-        metrics: dict[str, Any] = {"loss": loss, "grad_norm": norm, "lr": self._settings.lr * factor}
+        metrics: dict[str, Any] = {"loss": loss, "grad_norm": norm, "lr": self._settings.lr * factor, **tallied}
         if self.scaler.enabled:
             metrics["loss_scale"] = scale
         if not is_finite:

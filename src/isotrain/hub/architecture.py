@@ -10,20 +10,23 @@ from isotrain.config.parts import TransformersModel
 from isotrain.errors import UserError, suggest
 from isotrain.hub.export import holds_adapter, read_adapter_config
 from isotrain.hub.kernels import drop_hub_kernels
+from isotrain.hub.loading import is_nf4
 from isotrain.hub.location import Hub
 from isotrain.hub.overrides import with_overrides
 from isotrain.hub.towers import has_whole_class
 
-# Formats that makers release their only checkpoint in, and that transformers can turn into floats as it loads them.
+# Formats that makers release their only checkpoint in, and that are turned into floats as they load.
 _DEQUANTISED = ("mxfp4", "fp8")
 
 
 def load_architecture(settings: TransformersModel, hub: Hub, key: str = "model.name") -> Any:
     """`key` is the setting that named the model, for errors."""
     stock = _stock_config(settings, hub, key)
-    quantisation = getattr(stock, "quantization_config", None)
-    if quantisation and dict(quantisation).get("quant_method") not in _DEQUANTISED:
-        raise UserError(f"{key}: {settings.name} is quantised; train its unquantised version")
+    quantisation = dict(getattr(stock, "quantization_config", None) or {})
+    if quantisation and quantisation.get("quant_method") not in _DEQUANTISED and not is_nf4(quantisation):
+        raise UserError(
+            f"{key}: {settings.name} is quantised in another form than NF4, fp8 or MXFP4; train its unquantised version"
+        )
     architecture = (
         with_overrides(stock, settings.overrides, from_defaults=settings.type is not None)
         if settings.overrides

@@ -3,17 +3,23 @@
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from isotrain.config.parts import Lora, TransformersModel
 from isotrain.hub.companions import PROCESSOR_FILES, VOCABULARY_FILES, add_names_of_transformers_4, copy_companions
 from isotrain.hub.location import Location
+from isotrain.hub.merging import merge_quantized
+from isotrain.hub.weight_files import WeightFiles
+from isotrain.memory.spill import releasing_pages
 
 M = TypeVar("M", bound=TransformersModel)
 
@@ -45,12 +51,18 @@ class Exporter:
             names = [name for name in names if ".default." in f"{name}." or (trains_biases and name.endswith("bias"))]
         return [prefix + name for name in names]
 
-    def write(self, weights: Mapping[str, Tensor], folder: Path, base: Location | None = None) -> None:
-        """The whole model, or else the adapter, which refers to its `base`."""
+    def write(
+        self,
+        weights: Mapping[str, Tensor],
+        folder: Path,
+        base: Location | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """The whole model, whose weights have this `dtype`; or else the adapter, which refers to its `base`."""
         if self.peft_model is None:
             self.network.save_pretrained(folder, state_dict={**weights, **self.tower_weights}, max_shard_size="5GB")
             # save_pretrained notes the type of the first live parameter, which may be a frozen one in 16 bits.
-            self.network.config.dtype = torch.float32
+            self.network.config.dtype = dtype
             self.network.config.save_pretrained(folder)
             return
         assert base is not None
@@ -58,6 +70,12 @@ class Exporter:
         settings.base_model_name_or_path, settings.revision = base.name, base.commit
         state = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
         self.peft_model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+
+    def weight_files(self, prefix: str, folder: Path) -> WeightFiles | None:
+        """The form in which `write` stores a whole model in this folder of the export."""
+        if self.peft_model is not None:
+            return None
+        return WeightFiles(prefix, folder / "model", partial(revert_weight_conversion, self.network))
 
     def write_companions(
         self, tokenizer: Any, folder: Path, model: Location | None, vocabulary: Location | None
@@ -72,16 +90,25 @@ class Exporter:
             copy_companions(vocabulary, VOCABULARY_FILES, folder)
         add_names_of_transformers_4(folder)
 
-    def write_merged(self, folder: Path) -> None:
-        """The base with the adapter added in. LoRA on one half of a tied pair makes the two differ, so it unties."""
-        network = self.network.float()
+    def write_merged(self, folder: Path, quantized: bool = False) -> None:
+        """The base with the adapter added in. LoRA on one half of a tied pair makes the two differ, so it unties.
+
+        An adapter that was trained on a `quantized` base is added to that base's values, and the result is in bf16.
+        """
+        if quantized:
+            merge_quantized(self.network, scratch=folder)
+        dtype = torch.bfloat16 if quantized else torch.float32
+        network = self.network.to(dtype)
         layers = network.get_input_embeddings(), network.get_output_embeddings()
         embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
         if any(hasattr(layer, "lora_A") for layer in layers) and head is not None and embedding.weight is head.weight:
             head.weight = nn.Parameter(head.weight.detach().clone())
             network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
-        merged = self.peft_model.merge_and_unload()
-        Exporter(merged).write(merged.state_dict() | self.tower_weights, folder)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All adapters are already merged")
+            merged = self.peft_model.merge_and_unload()
+        with releasing_pages():
+            Exporter(merged).write(merged.state_dict() | self.tower_weights, folder, dtype=dtype)
 
 
 def holds_adapter(folder: Path) -> bool:

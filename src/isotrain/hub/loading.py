@@ -10,13 +10,16 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from isotrain.config.parts import TransformersModel
 from isotrain.errors import UserError, brief
+from isotrain.hub.deferred_loading import load_deferred
 from isotrain.hub.kernels import NO_HUB_KERNELS
 from isotrain.hub.location import Hub, Location
 from isotrain.terminal import log
 from isotrain.weights.empty import empty_parameters, wants_shapes_only
+from isotrain.weights.quantized import keep_floats
 
 
 @contextmanager
@@ -38,8 +41,9 @@ def load_pretrained(
         # Mismatched shapes are reported below, with their names.
         options = {"trust_remote_code": False, "ignore_mismatched_sizes": True, **NO_HUB_KERNELS, **options}
     with explaining_load_errors(location, key):
+        name = None if "state_dict" in options else location.name
         network, report = model_class.from_pretrained(
-            location.name, revision=location.commit, output_loading_info=True, **options
+            name, revision=location.commit, output_loading_info=True, **options
         )
     missing = set(report["missing_keys"]).difference(may_lack)
     mismatched = [entry[0] if isinstance(entry, tuple) else entry for entry in report["mismatched_keys"]]
@@ -103,16 +107,31 @@ def build_network(
         raise UserError(f"model.overrides: {architecture.model_type} can't be built so: {brief(error)}") from None
     skeleton.tie_weights()
     if not settings.pretrained or wants_shapes_only():
-        return skeleton
+        return _keep_unquantised_layers(skeleton, quantisation)
 
     architecture.dtype = None
-    if quantisation:
-        log.info(f"{key}: the weights are stored in {quantisation['quant_method']}, and are loaded as floats.")
-        architecture.quantization_config = dict(quantisation) | {"dequantize": True}
+    if quantisation and not (is_nf4(quantisation) and settings.quantize):
+        kind = "NF4" if is_nf4(quantisation) else quantisation["quant_method"]
+        log.info(f"{key}: the weights are stored in {kind}, and are loaded as floats.")
     location = hub.locate_model(settings, key)
     advice = "; check model.overrides, or set model.pretrained=false" if key == "model.name" else ""
     options |= {"config": architecture, "dtype": "auto"}
-    network, report = load_pretrained(auto_class, location, key, [new_head] if new_head else [], advice, **options)
+
+    def load(model_class: Any, **changes: Any) -> tuple[Any, Mapping[str, Any]]:
+        return load_pretrained(model_class, location, key, [new_head] if new_head else [], advice, **options | changes)
+
+    def load_state(state: dict[str, Tensor], dtype: torch.dtype) -> tuple[Any, Mapping[str, Any]]:
+        return load(type(skeleton), config=copy.deepcopy(skeleton.config), state_dict=state, dtype=dtype)
+
+    with explaining_load_errors(location, key):
+        loaded = load_deferred(skeleton, location, quantisation, load_state)
+    if loaded is None and quantisation:
+        if is_nf4(quantisation):
+            raise UserError(
+                f"{key}: {location.name} has no NF4 weights in safetensors files, though its config says so"
+            )
+        architecture.quantization_config = dict(quantisation) | {"dequantize": True}
+    network, report = loaded or load(auto_class)
     unused = set(report["unexpected_keys"])
     if new_head in report["missing_keys"]:
         network.get_parameter(new_head).data.zero_()
@@ -121,6 +140,22 @@ def build_network(
     _restore_buffers(network, skeleton)
     network.config.dtype = torch.float32
     vars(network.config).pop("quantization_config", None)
+    return _keep_unquantised_layers(network, quantisation)
+
+
+def is_nf4(quantisation: Mapping[str, Any] | None) -> bool:
+    """Of a config's `quantization_config`."""
+    if not quantisation or quantisation.get("quant_method") != "bitsandbytes":
+        return False
+    return bool(quantisation.get("load_in_4bit")) and quantisation.get("bnb_4bit_quant_type") == "nf4"
+
+
+def _keep_unquantised_layers(network: Any, quantisation: Mapping[str, Any] | None) -> Any:
+    """Those that the maker of an NF4 checkpoint has left as floats stay so."""
+    skipped = quantisation.get("llm_int8_skip_modules") if quantisation and is_nf4(quantisation) else None
+    for name, module in network.named_modules() if skipped else []:
+        if not should_convert_module(name, skipped):
+            keep_floats(module)
     return network
 
 

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from isotrain.lm.attention_kernels import Kernel, fused_kernel, per_sample_attention, unfused_kernel
 from isotrain.lm.packing import AttentionOptions, Packing, visible
+from isotrain.lm.tensor_plan import HEAD_SHARD
 
 PACKED = "isotrain_packed"
 #: Under this name, a hybrid model passes the `Packing` on to all its layers.
@@ -87,7 +88,11 @@ def _attend(
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     packing = attention_mask
-    options = AttentionOptions(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout, sinks=s_aux)
+    scale, first_head = query.shape[-1] ** -0.5 if scaling is None else scaling, 0
+    if hasattr(module, HEAD_SHARD):
+        first_head = getattr(module, HEAD_SHARD) * query.shape[1]
+        s_aux = None if s_aux is None else s_aux[first_head : first_head + query.shape[1]]
+    options = AttentionOptions(scale, softcap, dropout, first_head=first_head, sinks=s_aux)
     if packing.kv is not None and (output := packing.kv.visit(query, key, value, packing.window, options)) is not None:
         return output[None], None
     kernel = fused_kernel(query, key, value, packing, options) if packing.group is None else None
@@ -111,7 +116,7 @@ def _with_dropout_site(options: AttentionOptions, packing: Packing) -> Attention
         return options
     assert packing.dropout is not None, "training passes run under keyed dropout"
     site = packing.dropout.next_site(packing.longest)
-    return AttentionOptions(options.scale, options.softcap, options.dropout, site, sinks=options.sinks)
+    return AttentionOptions(options.scale, options.softcap, options.dropout, site, options.first_head, options.sinks)
 
 
 @torch.compiler.disable
@@ -124,7 +129,8 @@ def _attend_uncompiled(
     def attend(query: Tensor, key: Tensor, value: Tensor, first_head: int) -> Tensor:
         kernel = fused_kernel(query, key, value, packing, options) or unfused_kernel(query, packing)
         sinks = None if options.sinks is None else options.sinks[first_head : first_head + query.shape[1]]
-        return _run(kernel, query, key, value, packing, options._replace(first_head=first_head, sinks=sinks))
+        own_options = options._replace(first_head=options.first_head + first_head, sinks=sinks)
+        return _run(kernel, query, key, value, packing, own_options)
 
     if packing.group is None:
         return attend(query, key, value, 0)

@@ -23,7 +23,7 @@ class LanguageModel(TransformersModel):
     new_tokens: list[Name] = []
     """Special tokens to add to the tokenizer. Their embeddings start as the mean of the others."""
     router_loss: bool = False
-    """Adds the load-balancing loss of a mixture of experts, which makes the result depend on the layout."""
+    """Adds the [load-balancing loss](large-models.md#expert-load) of a mixture of experts, over each whole step."""
 
 
 class RandomTokens(SyntheticData):

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from isotrain.weights.quantized import quantized_weights
+
 
 class FlopCount:
     """A weight costs 2 per token forward, 2 for its input's gradient and, if it is trained, 2 for its own."""
@@ -17,14 +19,23 @@ class FlopCount:
         lookups = {module.weight for module in network.modules() if isinstance(module, nn.Embedding)}
         active_experts = getattr(config, "num_experts_per_tok", None)
         self.per_token = self.per_target = 0.0
-        for name, parameter in network.named_parameters():
-            if parameter.ndim < 2:
+        of_experts, codes = _weights_of_experts(network), set[nn.Parameter]()
+        for module, weight in quantized_weights(network):
+            codes.update(parameter for parameter in module.parameters() if not parameter.is_floating_point())
+            *experts, height, width = weight.whole_shape
+            cost = height * width * (4 if backward else 2) * ((active_experts or experts[0]) if experts else 1)
+            if last_mlp is not None and module in last_mlp.modules():
+                self.per_target += cost
+            else:
+                self.per_token += cost
+        for parameter in network.parameters():
+            if parameter.ndim < 2 or parameter in codes:
                 continue
             cost = parameter.numel() * (2 if not backward else 6 if parameter.requires_grad else 4)
             if parameter in target_weights:
                 self.per_target += cost
-            elif active_experts and parameter.ndim == 3 and "experts" in name:
-                self.per_token += cost * active_experts / len(parameter)
+            elif active_experts and parameter in of_experts:
+                self.per_token += cost * active_experts / of_experts[parameter]
             elif parameter not in lookups:
                 self.per_token += cost
 
@@ -37,6 +48,15 @@ class FlopCount:
             width * _visible_pairs(n, window) for window, width in self._width_by_window.items() for n in lengths
         )
         return self.per_token * sum(lengths) + self.per_target * targets + self._per_pair * pairs
+
+
+def _weights_of_experts(network: Any) -> dict[nn.Parameter, int]:
+    """Each with the number of experts that it holds. An adapter of theirs holds as many."""
+    found = {p: len(p) for name, p in network.named_parameters() if p.ndim == 3 and "experts" in name}
+    for module in network.modules():
+        if hasattr(module, "parameter_name") and module.num_experts > 1:
+            found |= dict.fromkeys([*module.lora_A.parameters(), *module.lora_B.parameters()], module.num_experts)
+    return found
 
 
 def _attention_widths(config: Any) -> Counter[int | None]:

@@ -10,17 +10,17 @@ from isotrain.lm.batch import TokenBatch
 from isotrain.lm.distillation import SUMS, Divergence, TargetLogits, distillation_sums
 from isotrain.lm.head import LogitMap, chunked_score, score, summed_loss, target_losses
 from isotrain.lm.network import InsertedEmbeddings, PackedNetwork
+from isotrain.lm.routing import BalancingLoss
+from isotrain.tally import Tally
 from isotrain.task import Sums
 from isotrain.terminal import log
 
 
 class _Scores(NamedTuple):
-    """Of the targets that this rank computes, which are `own` among the batch's."""
+    """For each target."""
 
     losses: Tensor
     correct: Tensor
-    own: slice
-    output: Any
 
 
 class CausalLM(PackedNetwork):
@@ -29,6 +29,10 @@ class CausalLM(PackedNetwork):
     def __init__(self, network: Any, peft_model: Any = None, router_loss: float | None = None) -> None:
         super().__init__(network, peft_model)
         self.router_loss = router_loss
+        self._balancing = None
+        if router_loss:
+            self._balancing = BalancingLoss(network.config.get_text_config(), self.experts, router_loss)
+        self._router_losses: list[Tensor] = []
         self.logit_map = LogitMap()
         self._has_warned = False
 
@@ -40,20 +44,32 @@ class CausalLM(PackedNetwork):
         """The summed cross-entropy of the targets. Without gradients, also how many of them are `correct`."""
         with self._gradient_mode():
             has_gradient = torch.is_grad_enabled()
-            adds_router_loss = bool(self.router_loss) and has_gradient and self.training
-            options = {"output_router_logits": True} if adds_router_loss else {}
+            options = {"output_router_logits": True} if self.router_loss and self.training else {}
             if self.fast and has_gradient:
-                hidden, own, output = self._run_batch(batch, inserted, options)
+                hidden, own = self._run_batch(batch, inserted, options)
                 sums = {"loss": summed_loss(self._head, self.logit_map, hidden, batch.labels[own], self.vocabulary)}
             else:
-                losses, correct, own, output = self._score(batch, inserted, options)
+                losses, correct = self._score(batch, inserted, options)
                 sums = {"loss": losses.sum(dtype=torch.float64)}
                 if not has_gradient:
                     sums["correct"] = correct.sum()
-            if adds_router_loss:
-                sums["router_loss"] = self.router_loss * output.aux_loss * len(batch.labels[own])
+            if self._router_losses:
+                sums["router_loss"], self._router_losses = torch.stack(self._router_losses).sum(), []
                 sums["loss"] = sums["loss"] + sums["router_loss"]
             return {name: self._sum_over_group(value) for name, value in sums.items()}
+
+    def tallies(self) -> list[Tally]:
+        return super().tallies() if self._balancing is None else [*super().tallies(), self._balancing]
+
+    def _after_pass(self, output: Any, tokens: int) -> None:
+        super()._after_pass(output, tokens)
+        if self._balancing is None or getattr(output, "aux_loss", None) is None:
+            return
+        if torch.is_grad_enabled():
+            copies = 1 if self.tensor_group is None else self.tensor_group.size
+            self._router_losses.append(self._balancing.summed(output, tokens) / copies)
+        else:
+            self._balancing.count(output, tokens)
 
     def logprobs(
         self, batch: TokenBatch, inserted: InsertedEmbeddings | None = None, temperature: float = 1.0
@@ -63,7 +79,7 @@ class CausalLM(PackedNetwork):
             self._warn_of_missing_router_loss()
             if not self.fast:
                 return -self._stock_score(batch, inserted, {}, temperature).losses
-            hidden, own, _ = self._run_batch(batch, inserted, {})
+            hidden, own = self._run_batch(batch, inserted, {})
             logit_map = self.logit_map.divided_by(temperature)
             losses = target_losses(self._head, logit_map, hidden, batch.labels[own], self.vocabulary)
             return self._join_shards(-losses, own, len(batch.labels))
@@ -112,20 +128,25 @@ class CausalLM(PackedNetwork):
     def _target_logits(self, batch: TokenBatch) -> tuple[TargetLogits, slice]:
         """Of the targets that this rank computes, and which of the batch's those are."""
         if self.fast:
-            hidden, own, _ = self._run_batch(batch, None, {})
+            hidden, own = self._run_batch(batch, None, {})
             return TargetLogits(self._head, self.logit_map, hidden), own
         logits = [
             self._run_stock(batch, tokens, None, {}).logits[0, batch.predictors[targets] - tokens.start]
             for tokens, targets in batch.samples()
         ]
-        return TargetLogits(nn.Identity(), LogitMap(), torch.cat(logits)), slice(0, len(batch.labels))
+        own = self._own_share(len(batch.labels))
+        return TargetLogits(nn.Identity(), LogitMap(), torch.cat(logits)[own]), own
 
     def _score(self, batch: TokenBatch, inserted: InsertedEmbeddings | None, options: dict[str, bool]) -> _Scores:
+        """Of the targets that this rank computes."""
         if self.fast:
-            hidden, own, output = self._run_batch(batch, inserted, options)
-            losses, correct = chunked_score(self._head, self.logit_map, hidden, batch.labels[own], self.vocabulary)
-            return _Scores(losses, correct, own, output)
-        return self._stock_score(batch, inserted, options)
+            hidden, own = self._run_batch(batch, inserted, options)
+            return _Scores(*chunked_score(self._head, self.logit_map, hidden, batch.labels[own], self.vocabulary))
+        scores = self._stock_score(batch, inserted, options)
+        if self.tensor_group is None:
+            return scores
+        own = self._own_share(len(batch.labels))
+        return _Scores(scores.losses[own], scores.correct[own])
 
     def _stock_score(
         self, batch: TokenBatch, inserted: InsertedEmbeddings | None, options: dict[str, bool], temperature: float = 1.0
@@ -136,4 +157,4 @@ class CausalLM(PackedNetwork):
             logits = output.logits[0, batch.predictors[targets] - tokens.start]
             by_sample.append(score(logit_map(logits.float()), batch.labels[targets]))
         losses, correct = by_sample[0] if len(by_sample) == 1 else map(torch.cat, zip(*by_sample, strict=True))
-        return _Scores(losses, correct, slice(0, len(batch.labels)), output)
+        return _Scores(losses, correct)

@@ -14,13 +14,19 @@ from isotrain.hub.export import Exporter
 from isotrain.hub.towers import output_layer
 from isotrain.lm.attention import PACKED, PACKING_ARGUMENT, Unsupported, packed
 from isotrain.lm.batch import TokenBatch
-from isotrain.lm.experts import autocast_experts
+from isotrain.lm.experts import take_experts
 from isotrain.lm.flops import FlopCount
 from isotrain.lm.last_mlp import take_last_mlp
 from isotrain.lm.mixers import take_mixers
 from isotrain.lm.packing import Packing
+from isotrain.lm.routing import ExpertLoads
+from isotrain.lm.tensor_plan import TensorPlan
+from isotrain.parallel.groups import RankGroup
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.parallel.shards import Split
+from isotrain.parallel.tensor import SplitLinear
 from isotrain.randomness.dropout import KeyedDropout
+from isotrain.tally import Tally
 from isotrain.weights.submodel import Submodel
 
 
@@ -46,7 +52,8 @@ class PackedNetwork(Submodel, ABC):
     """On the fast path, samples lie end to end, each attends to itself alone, and only the positions before a target
     reach the output layer. On the plain path, each sample gets the stock forward pass.
 
-    In a sequence group each rank computes a shard of the tokens, and still gets the results of the whole batch.
+    In a sequence group each rank computes a shard of the tokens, and still gets the results of the whole batch. In a
+    tensor group each rank has all tokens, and takes a share of the targets through the output layer.
     """
 
     def __init__(self, network: Any, peft_model: Any = None) -> None:
@@ -58,11 +65,14 @@ class PackedNetwork(Submodel, ABC):
         #: False turns the network's own dropout off. An adapter's stays.
         self.has_dropout = True
         self.sequence_group: SequenceGroup | None = None
+        self.tensor_group: RankGroup | None = None
+        self._paired_layers: list[SplitLinear] = []
         self.last_mlp = take_last_mlp(network)
         self.mixers = take_mixers(network)
         self._stock_attention = network.config._attn_implementation
         self._adapter_dropouts = [each for name, each in network.named_modules() if name.endswith(".lora_dropout")]
-        autocast_experts(network)
+        self.experts = take_experts(network)
+        self._loads = ExpertLoads(self.experts)
 
     def initialize(self, module: nn.Module) -> None:
         # The method that each transformers model writes to initialise one of its modules.
@@ -82,8 +92,31 @@ class PackedNetwork(Submodel, ABC):
             self.fast = fast
             for mixer in self.mixers:
                 mixer.is_packed = fast
+            for experts in self.experts:
+                experts.is_fast = fast
+            for layer in self._paired_layers:  # so the probe compares split heads with the stock model's whole ones
+                layer.keeps_features_split = fast
             if self.last_mlp is not None:
                 self.last_mlp.positions = None
+
+    def join_tensor_group(self, group: RankGroup) -> None:
+        self.tensor_group = group
+        for experts in self.experts:
+            experts.tensor_group = group
+
+    def split_matrices(self, group: RankGroup) -> dict[nn.Parameter, Split]:
+        layers = TensorPlan(self.network).apply(group)
+        self._paired_layers = [layer for layer, is_paired in layers if is_paired]
+        for layer in self._paired_layers:
+            layer.keeps_features_split = self.fast
+        return {parameter: split for layer, _ in layers for parameter, split in layer.splits.items()}
+
+    def split_experts(self, group: RankGroup) -> dict[nn.Parameter, Split]:
+        return {parameter: split for layer in self.experts for parameter, split in layer.split(group).items()}
+
+    def tallies(self) -> list[Tally]:
+        is_trained = any(parameter.requires_grad for parameter in self.network.parameters())
+        return [self._loads] if self.experts and is_trained else []
 
     @contextmanager
     def stock_path(self) -> Iterator[None]:
@@ -115,7 +148,7 @@ class PackedNetwork(Submodel, ABC):
             batch = batch.at(indices)
         with self._gradient_mode():
             if self.fast:
-                hidden, own, _ = self._run_batch(batch, None, {})
+                hidden, own = self._run_batch(batch, None, {})
                 return self._join_shards(hidden, own, len(batch.predictors))
             with self._taking_head_input(skip_head=False) as taken:
                 for tokens, _ in batch.samples():
@@ -135,30 +168,45 @@ class PackedNetwork(Submodel, ABC):
         return torch.set_grad_enabled(torch.is_grad_enabled() and not self.inference_only)
 
     def _sum_over_group(self, value: Tensor) -> Tensor:
+        """Of what the ranks have computed from their own targets."""
+        if self.tensor_group is not None:
+            value = self.tensor_group.all_reduce(value)
         return self.sequence_group.sum_for_all(value) if self.fast and self.sequence_group else value
+
+    def _own_share(self, count: int) -> slice:
+        """Of this many targets, which every rank of the tensor group has."""
+        return slice(0, count) if self.tensor_group is None else self.tensor_group.own(count)
 
     def _join_shards(self, values: Tensor, own: slice, count: int) -> Tensor:
         """From this rank's rows to all `count` of them."""
-        if not self.fast or self.sequence_group is None:
+        if self.sequence_group is None and self.tensor_group is None:
             return values
         other_dimensions = (0, 0) * (values.ndim - 1)
-        return self.sequence_group.sum_for_all(F.pad(values, (*other_dimensions, own.start, count - own.stop)))
+        return self._sum_over_group(F.pad(values, (*other_dimensions, own.start, count - own.stop)))
 
     def _run_stock(
         self, batch: TokenBatch, tokens: slice, inserted: InsertedEmbeddings | None, options: dict[str, bool]
     ) -> Any:
         with _keyed_dropout(batch, tokens), self.inserting(inserted, batch, tokens):
-            return self.network(input_ids=batch.ids[None, tokens], use_cache=False, **options)
+            output = self.network(input_ids=batch.ids[None, tokens], use_cache=False, **options)
+        self._after_pass(output, tokens.stop - tokens.start)
+        return output
+
+    def _after_pass(self, output: Any, tokens: int) -> None:
+        """The network has returned this `output`. Of what it ran on, the first `tokens` are no padding."""
+        self._loads.add_pass(tokens)
 
     def _run_batch(
         self, batch: TokenBatch, inserted: InsertedEmbeddings | None, options: dict[str, bool]
-    ) -> tuple[Tensor, slice, Any]:
-        """The hidden states before this rank's targets, which of the batch's targets those are, and the output."""
+    ) -> tuple[Tensor, slice]:
+        """The hidden states before this rank's targets, and which of the batch's targets those are."""
         group = self.sequence_group
         if inserted is not None:  # equal ids may then stand for different embeddings
             batch = batch._replace(sharing=None)
+        length = len(batch.ids)
         if group is not None:
             batch = batch.padded_to(group.size)  # a model can't run on no tokens
+        padding = len(batch.ids) - length
         packing = Packing(batch.lengths, batch.bounds, batch.dropout_keys, group, sharing=batch.sharing)
         batch = batch.computed()
         tokens = slice(0, len(batch.ids)) if group is None else group.own(len(batch.ids))
@@ -166,7 +214,11 @@ class PackedNetwork(Submodel, ABC):
         predictors = batch.predictors[targets] - tokens.start
         with _keyed_dropout(batch, tokens), self.inserting(inserted, batch, tokens):
             hidden, output = self.run_packed(batch.ids[tokens], batch.positions[tokens], packing, predictors, **options)
-        return hidden, targets, output
+        self._after_pass(output, max(0, min(tokens.stop, len(batch.ids) - padding) - tokens.start))
+        if self.tensor_group is None:
+            return hidden, targets
+        own = self._own_share(len(hidden))
+        return hidden[own], slice(targets.start + own.start, targets.start + own.stop)
 
     def run_packed(
         self, ids: Tensor, positions: Tensor, packing: Packing, indices: Tensor | None = None, **options: bool

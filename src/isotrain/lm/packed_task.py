@@ -1,6 +1,6 @@
 """What any task does for the language models in its module, wherever they are in it and however many."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,12 @@ from torch import nn
 from isotrain.errors import UserError
 from isotrain.lm.network import PackedNetwork
 from isotrain.lm.probe import choose_path, expect_path
+from isotrain.lm.splitting import can_split, split_weights
+from isotrain.parallel.groups import RankGroup
+from isotrain.parallel.layout import SplitAxis
 from isotrain.parallel.sequence import SequenceGroup
+from isotrain.parallel.shards import Split
+from isotrain.tally import Tally
 from isotrain.task import ConfigT, ExamplesT, ModelT, Rehearse, Task
 from isotrain.terminal import log
 
@@ -24,7 +29,7 @@ def language_models(module: nn.Module, prefix: str = "") -> dict[str, PackedNetw
 
 
 class PackedTask(Task[ConfigT, ModelT, ExamplesT]):
-    """Gives each language model its fast path, after a probe, and its sequence group."""
+    """Gives each language model its fast path, after a probe, and its groups of ranks."""
 
     returns_whole_sums = True
     #: Subclasses set both: `runtime.fast_path`, and the most tokens that a sample will have.
@@ -49,6 +54,15 @@ class PackedTask(Task[ConfigT, ModelT, ExamplesT]):
     def split_sequences(self, model: ModelT, group: SequenceGroup) -> None:
         for language_model in language_models(model).values():
             language_model.sequence_group = group
+
+    def split_degrees(self, model: ModelT, axis: SplitAxis, candidates: Sequence[int]) -> list[int]:
+        return can_split(language_models(model).values(), axis, candidates)
+
+    def split_weights(self, model: ModelT, axis: SplitAxis, group: RankGroup) -> Mapping[nn.Parameter, Split]:
+        return split_weights(language_models(model).values(), axis, group)
+
+    def tallies(self, model: ModelT) -> Sequence[Tally]:
+        return [tally for each in language_models(model).values() for tally in each.tallies()]
 
     def prove(self, model: ModelT, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
         reasons, models = [], language_models(model)

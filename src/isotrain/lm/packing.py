@@ -62,7 +62,7 @@ class AttentionOptions(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     site: Site = 0
-    #: The number of the first query head, where a sequence group has split the heads.
+    #: The number of the first query head, where a sequence group or a tensor group has split the heads.
     first_head: int = 0
     #: [heads]: for each, a score that takes part in the softmax, and has no value.
     sinks: Tensor | None = None

@@ -181,7 +181,7 @@ class _Probe:
 
     @contextmanager
     def _without_router_loss(self) -> Iterator[None]:
-        """It depends on batch-mates, so the two paths would differ in it."""
+        """It needs the counts of a whole step."""
         if not isinstance(self.model, CausalLM):
             yield
             return

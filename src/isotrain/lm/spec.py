@@ -15,7 +15,7 @@ from isotrain.errors import UserError
 from isotrain.hub.architecture import fit_to_tokenizer, load_causal_architecture, position_limit
 from isotrain.hub.companions import read_processor_chat_template, update_added_tokens
 from isotrain.hub.export import BASE, Exporter, under
-from isotrain.hub.loading import build_network
+from isotrain.hub.loading import build_network, is_nf4
 from isotrain.hub.location import Hub, Location
 from isotrain.hub.towers import auto_class_for, detach_towers, find_towers, has_whole_class
 from isotrain.lm.model import CausalLM
@@ -54,9 +54,12 @@ class CausalLMSpec:
 
             may_grow = may_grow or trains_embeddings(settings.lora)
             settings = settings.replace(lora=resolve_lora(settings.lora, hub))
+        self.architecture = load_causal_architecture(settings, hub, "model.name")
+        is_stored_in_nf4 = settings.pretrained and is_nf4(getattr(self.architecture, "quantization_config", None))
+        if is_stored_in_nf4 and settings.lora is not None:
+            settings = settings.replace(quantize="nf4")
         #: With the adapter's settings filled in.
         self.settings = settings
-        self.architecture = load_causal_architecture(settings, hub, "model.name")
         self.tokenizer = load_tokenizer(settings, hub, needs_tokenizer)
         old_tokens = len(self.tokenizer)
         if new_tokens:
@@ -183,7 +186,7 @@ class CausalLMSpec:
 
     def _built_bytes(self, network: Any) -> int:
         settings = self.settings
-        if (not settings.pretrained and settings.lora is not None) or hasattr(self.architecture, "quantization_config"):
+        if not settings.pretrained and settings.lora is not None:
             return 4 * network.num_parameters()
         embedding_bytes = 4 * network.get_input_embeddings().weight.numel()
         if self._stored_vocabulary < self.vocabulary:  # the old table, the new one, and a copy
@@ -208,7 +211,8 @@ class CausalLMSpec:
         self, name: str, revision: str | None, key: str, longest: int, model_class: type[CausalT]
     ) -> CausalT:
         """Another pretrained model, for inference only, that reads this one's tokens in samples up to `longest`."""
-        settings = TransformersModel(name=name, revision=revision, trust_remote_code=self.settings.trust_remote_code)
+        shared = {"trust_remote_code": self.settings.trust_remote_code, "quantize": self.settings.quantize}
+        settings = TransformersModel(name=name, revision=revision).replace(**shared)
         architecture = load_causal_architecture(settings, self._hub, key)
         tokenizer = try_tokenizer(self._hub.locate_model(settings, key), settings.trust_remote_code)
         has_own_tokenizer = not isinstance(tokenizer, str)
@@ -257,8 +261,7 @@ def _router_loss_coefficient(text_config: Any, asked: bool) -> float | None:
     if asked and not coefficient:
         raise UserError("model.router_loss: the model has no router_aux_loss_coef above 0")
     if asked:
-        log.warning("The router's balancing loss is on: the result depends on which samples share a micro-batch.")
         return coefficient
     if coefficient is not None:
-        log.info("The router's balancing loss is off, since it depends on batch-mates; model.router_loss adds it.")
+        log.info("The router's balancing loss is off; model.router_loss adds it, for one more forward pass a step.")
     return None

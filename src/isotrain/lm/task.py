@@ -18,6 +18,7 @@ from isotrain.data.reading import Reading
 from isotrain.data.rows import Row
 from isotrain.errors import UserError
 from isotrain.hub.export import holds_adapter, settings_for_export, under
+from isotrain.hub.weight_files import WeightFiles
 from isotrain.lm.batch import Tokens
 from isotrain.lm.chat_rendering import prints_date
 from isotrain.lm.config import LanguageConfig, RandomTokens
@@ -244,6 +245,12 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         if extra := {name: tensor for name, tensor in weights.items() if not name.startswith(prefix)}:
             save_weights(extra, folder / _EXTRA_WEIGHTS)
 
+    def weight_files(self, model: ModelT) -> WeightFiles | None:
+        if type(self).export is not LanguageTask.export:  # a subclass's own expects all weights
+            return None
+        prefix, trained = self._trained_language_model(model)
+        return trained.exporter.weight_files(f"{prefix}network.", Path())
+
     @classmethod
     def config_for_export(cls, config: LanguageConfig, folder: Path) -> LanguageConfig:
         model = settings_for_export(config.model, folder).replace(new_tokens=[], router_loss=False)
@@ -256,7 +263,7 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         if not holds_adapter(exported):
             super().merge(exported, folder)
         exporter = self._trained_language_model(self.build())[1].exporter
-        exporter.write_merged(folder)
+        exporter.write_merged(folder, quantized=self.config.model.quantize is not None)
         self.spec.write_companions(exporter, folder)
         if extra := self.read_export(exported):
             save_weights(extra, folder / _EXTRA_WEIGHTS)

@@ -181,7 +181,7 @@ class MappedFiles:
 
     def forget(self, tensor: Tensor) -> None:
         """The tensor has been copied, and won't be read again. If it is a view of a file, its pages can go."""
-        if not tensor.is_cpu or not tensor.is_contiguous():
+        if not tensor.is_cpu or not tensor.is_contiguous() or type(tensor) not in (Tensor, torch.nn.Parameter):
             return
         start = _round_up(tensor.data_ptr(), mmap.PAGESIZE)
         end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -1,5 +1,6 @@
-"""The process groups of a layout's axes, and the one `DeviceMesh` that every DTensor lives on."""
+"""The process groups of a layout's axes, and the `DeviceMesh`es that DTensors live on."""
 
+import math
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -8,27 +9,25 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from isotrain.parallel.layout import Layout
-from isotrain.parallel.sequence import SequenceGroup
+from isotrain.parallel.layout import Layout, SplitAxis
 
 
-def device_mesh(layout: Layout, device: torch.device, timeout: float) -> DeviceMesh:
+def device_mesh(layout: Layout, device: torch.device, timeout: float, split: SplitAxis | None = None) -> DeviceMesh:
     """It has the layout's weight axes. One of size 1 is left out, except for `shard`, which FSDP needs."""
     if layout.processes == 1:
         return _mesh_of_one(device)
-    axes = {name: size for name, size in layout.weight_axes.items() if size > 1 or name == "shard"}
-    shape = tuple(axes.values())
-    groups = [_group_along(dist.group.WORLD, shape, dimension, timeout) for dimension in range(len(shape))]
-    ranks = torch.arange(layout.processes, dtype=torch.int).view(shape)
+    grid = layout.weight_axes(split)
+    axes = {name: size for name, size in grid.items() if size > 1 or name == "shard"}
+    groups = [process_group(grid, name, timeout) for name in axes]
+    ranks = torch.arange(layout.processes, dtype=torch.int).view(*axes.values())
     # `init_device_mesh` can't give its groups a timeout through a public argument.
     return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=tuple(axes))
 
 
-def sequence_group(layout: Layout, timeout: float) -> SequenceGroup | None:
-    if layout.sequence == 1:
-        return None
-    shape = tuple(size for size in layout.sample_axes.values() if size > 1)
-    return SequenceGroup(_group_along(dist.group.WORLD, shape, len(shape) - 1, timeout))
+def process_group(grid: dict[str, int], axis: str, timeout: float) -> Any:
+    """With all ranks laid out in the grid, the group of those that differ from this one only along the axis."""
+    sizes, position = list(grid.values()), list(grid).index(axis)
+    return _group_of(dist.group.WORLD, grid[axis], math.prod(sizes[position + 1 :]), timeout)
 
 
 def _mesh_of_one(device: torch.device) -> DeviceMesh:
@@ -40,10 +39,9 @@ def _mesh_of_one(device: torch.device) -> DeviceMesh:
 
 
 @cache
-def _group_along(default_group: object, shape: tuple[int, ...], dimension: int, timeout: float) -> Any:
-    """With all ranks laid out in `shape`, the group of those that differ from this one only along `dimension`."""
-    if shape[dimension] == dist.get_world_size() and dist.get_backend() != "gloo":
-        return default_group  # each of NCCL's communicators holds buffers on the GPU
-    grid = torch.arange(dist.get_world_size()).view(shape)
-    members = grid.movedim(dimension, -1).reshape(-1, shape[dimension]).tolist()
+def _group_of(default_group: object, size: int, stride: int, timeout: float) -> Any:
+    """Axes with the same ranks share a group: each of NCCL's communicators holds buffers on the GPU."""
+    if size == dist.get_world_size() and dist.get_backend() != "gloo":
+        return default_group
+    members = torch.arange(dist.get_world_size()).view(-1, size, stride).mT.reshape(-1, size).tolist()
     return dist.new_subgroups_by_enumeration(members, timeout=timedelta(seconds=timeout))[0]

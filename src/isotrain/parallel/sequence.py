@@ -1,47 +1,25 @@
 """Sequence parallelism (Ulysses). A rank holds a shard of the positions, except in attention, where it holds all
 positions of some heads. Nothing needs to divide, and nothing is padded: the shards and head counts may differ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
+
+from isotrain.parallel.groups import RankGroup
 
 # (query, key, value, the number of the first query head) -> output. Tensors are [positions, ..., heads, dim].
 Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
-class SequenceGroup:
-    def __init__(self, group: Any) -> None:
-        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
-
-    def shares(self, count: int) -> list[range]:
-        """Each rank's shard of `count` positions or heads. Their lengths differ by one at most."""
-        bounds = [(count * rank + self.size - 1) // self.size for rank in range(self.size + 1)]
-        return [range(start, stop) for start, stop in pairwise(bounds)]
-
-    def own(self, count: int) -> slice:
-        share = self.shares(count)[self.rank]
-        return slice(share.start, share.stop)
-
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Over the group, in place and without a gradient."""
-        dist.all_reduce(tensor, group=self.group)
-        return tensor
-
+class SequenceGroup(RankGroup):
     def sum_for_all(self, tensor: Tensor) -> Tensor:
         """Over the group, with a gradient. Every rank must compute the same loss from the result, and the run must
         divide that loss by the group's size, as it does for a task that `returns_whole_sums`."""
         return _SumForAll.apply(tensor, self)
-
-    def gather(self, shard: Tensor, positions: int) -> Tensor:
-        """All `positions` on every rank, from [shard, ...]. The gradient is summed over the group, so a loss that
-        every rank computes from the whole is to be divided by the group's size."""
-        sizes = [len(share) * shard.shape[1:].numel() for share in self.shares(positions)]
-        return self._exchange([shard] * self.size, sizes).view(positions, *shard.shape[1:])
 
     def attention(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, positions: int) -> Tensor:
         """Attention over all `positions`, from and to this rank's shard of them: [shard, ..., heads, dim].
@@ -79,10 +57,6 @@ class SequenceGroup:
         returned = self._exchange(output.to(value.dtype).split(shard_lengths), sizes).split(sizes)
         return torch.cat([x.view(part) for x, part in zip(returned, parts, strict=True)], dim=-2)
 
-    def _exchange(self, outgoing: Sequence[Tensor], incoming_sizes: list[int]) -> Tensor:
-        flat = torch.cat([x.reshape(x.numel()) for x in outgoing])
-        return _AllToAll.apply(flat, [x.numel() for x in outgoing], incoming_sizes, self.group)
-
 
 class _SumForAll(torch.autograd.Function):
     """The gradient of a sum is the sum of all ranks' gradients. Those are equal here, so none has to be sent."""
@@ -96,19 +70,3 @@ class _SumForAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad * ctx.size, None
-
-
-class _AllToAll(torch.autograd.Function):
-    """Within the sequence group. It only moves values, so its gradient is the same exchange backwards."""
-
-    @staticmethod
-    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.backwards = received, sent, group
-        output = flat.new_empty(sum(received))
-        with record_function("communication"):
-            dist.all_to_all_single(output, flat.contiguous(), received, sent, group)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(grad, *ctx.backwards), None, None, None

@@ -1,12 +1,13 @@
 """ZeRO's stages, on FSDP2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -17,11 +18,12 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
+from torch.profiler import record_function
 from torch.utils._pytree import tree_leaves
 
 from isotrain import cpu
 from isotrain.errors import UserError
-from isotrain.parallel.layout import Layout
+from isotrain.parallel.layout import Layout, SplitAxis
 
 #: From torch 2.13. Before that, a unit's gradients are made at the start of its backward pass.
 REDUCES_UNUSED_PARAMETERS = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
@@ -54,24 +56,28 @@ class ShardingRules:
 
 
 class Sharding:
-    """Without a mesh, all of this does nothing."""
+    """Without meshes, all of this does nothing."""
 
-    def __init__(self, rules: ShardingRules, mesh: DeviceMesh | None) -> None:
-        self.rules, self.mesh = rules, mesh
+    def __init__(self, rules: ShardingRules, meshes: Mapping[SplitAxis | None, DeviceMesh]) -> None:
+        """There is a mesh for each axis along which weights are split, and under None for the others."""
+        self.rules, self.meshes = rules, meshes
         self._units: list[Any] = []
         self._offloaded: set[nn.Module] = set()
 
-    def apply(self, unit: nn.Module, is_root: bool, offloaded: bool, pinned: bool) -> None:
+    def apply(self, unit: nn.Module, axis: SplitAxis | None, is_root: bool, offloaded: bool, pinned: bool) -> None:
         """Shard a block, or last the root with what is left. An offloaded one's shards stay on the host."""
-        if self.mesh is None:
+        if not self.meshes:
             return
+        mesh = self.meshes[axis]
+        if axis is not None:
+            mesh = mesh[tuple(name for name in mesh.mesh_dim_names or () if name != axis)]
         for name, parameter in unit.named_parameters():
             if parameter.ndim == 0:
                 raise UserError(f"the parameter {name} has no dimension to shard; give it the shape [1]")
         gather_dtype = self.rules.gather_dtype(is_root)
         sharded = fully_shard(
             unit,
-            mesh=self.mesh,
+            mesh=mesh,
             # The root's weights are the first that the backward pass needs.
             reshard_after_forward=not is_root and self.rules.frees_gathered_block(offloaded),
             # Casting the inputs would round timesteps and rotary tables.
@@ -83,7 +89,7 @@ class Sharding:
         # Summed over all ranks, never averaged: each loss is already divided by the weight of the whole step.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-        if self.mesh.device_type == "cpu":
+        if mesh.device_type == "cpu":
             cpu.tune_sharded_unit(sharded, gathers_in_16_bits=gather_dtype is not None)
         self._reduce_unused_parameters(sharded)
         if is_root and hasattr(unit, "generate"):
@@ -108,6 +114,16 @@ class Sharding:
             unit.set_requires_gradient_sync(last or shards_state, recurse=False)
             if shards_state:
                 unit.set_requires_all_reduce(last, recurse=False)
+
+    def sum_along(self, axis: SplitAxis, shards: Sequence[Tensor], device: torch.device) -> None:
+        """In place, over the ranks that differ only along this axis. The shards may be offloaded."""
+        if not any(shard.numel() for shard in shards):  # and so on all of those ranks
+            return
+        flat = torch.cat([shard.flatten() for shard in shards]).to(device)
+        with record_function("communication"):
+            dist.all_reduce(flat, group=self.meshes[axis].get_group(axis))
+        for shard, summed in zip(shards, flat.split([shard.numel() for shard in shards]), strict=True):
+            shard.copy_(summed.view_as(shard))
 
     @contextmanager
     def keeping_weights(self, part: nn.Module, fit: bool) -> Iterator[bool]:

@@ -1,55 +1,103 @@
-"""Which part of a tensor a rank holds. All of it follows from placements, so a new mesh axis changes nothing here."""
+"""Which part of a tensor a rank holds."""
 
+import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from isotrain.parallel.layout import Layout
-
-#: How FSDP places every parameter, by the mesh's axes.
-FSDP_PLACEMENTS: Mapping[str, Placement] = {"replicate": Replicate(), "shard": Shard(0)}
+from isotrain.parallel.layout import Layout, SplitAxis
 
 
-def local_slices(
-    shape: Sequence[int], layout: Layout, placements: Mapping[str, Placement] = FSDP_PLACEMENTS
-) -> tuple[slice, ...]:
-    """This rank's part of a tensor that will get these placements, before it has them."""
-    kept = [range(size) for size in shape]
-    for axis, placement in placements.items():
-        if isinstance(placement, Shard) and placement.dim < len(shape):
-            length = math.ceil(len(kept[placement.dim]) / layout.size(axis))
-            start = layout.coordinate(axis) * length
-            kept[placement.dim] = kept[placement.dim][start : start + length]
-    return tuple(slice(each.start, each.stop) for each in kept)
+class Split(NamedTuple):
+    """How a parameter is split before FSDP shards it."""
+
+    #: That of the FSDP unit which the parameter is in.
+    axis: SplitAxis | None = None
+    #: None if each rank along the axis has all of it, as with a norm's weight.
+    dim: int | None = None
 
 
-def padded_shard_elements(
-    shape: Sequence[int], layout: Layout, placements: Mapping[str, Placement] = FSDP_PLACEMENTS
-) -> int:
-    """The size of the largest shard, to which FSDP pads the others."""
-    sizes = list(shape)
-    for axis, placement in placements.items():
-        if isinstance(placement, Shard) and placement.dim < len(shape):
-            sizes[placement.dim] = math.ceil(sizes[placement.dim] / layout.size(axis))
+WHOLE = Split()
+
+# torch warns on every rank that a tensor on two axes is gathered in two steps. That is as it has to be.
+logging.getLogger("torch.distributed.tensor._redistribute").addFilter(
+    lambda record: "sequential" not in record.getMessage()
+)
+
+
+def chunk(indices: range, count: int, number: int) -> range:
+    """One of `count` parts, as torch cuts them: all are as long as the first, until nothing is left."""
+    length = math.ceil(len(indices) / count)
+    return indices[number * length : (number + 1) * length]
+
+
+def _ranges(shape: Sequence[int], layout: Layout, split: Split, sharded: bool) -> list[range]:
+    grid = layout.weight_axes(split.axis)
+    position, kept = layout.coordinates(grid), [range(size) for size in shape]
+    if split.axis is not None and split.dim is not None:
+        kept[split.dim] = chunk(kept[split.dim], grid[split.axis], position[split.axis])
+    if sharded and kept:
+        kept[0] = chunk(kept[0], grid["shard"], position["shard"])
+    return kept
+
+
+def split_slices(shape: Sequence[int], layout: Layout, split: Split) -> tuple[slice, ...]:
+    """The part of a tensor that this rank computes with."""
+    return tuple(slice(each.start, each.stop) for each in _ranges(shape, layout, split, sharded=False))
+
+
+def split_shape(shape: Sequence[int], layout: Layout, split: Split) -> torch.Size:
+    return torch.Size(map(len, _ranges(shape, layout, split, sharded=False)))
+
+
+def local_slices(shape: Sequence[int], layout: Layout, split: Split = WHOLE) -> tuple[slice, ...]:
+    """The part of a tensor that this rank will hold once it is sharded."""
+    return tuple(slice(each.start, each.stop) for each in _ranges(shape, layout, split, sharded=True))
+
+
+def padded_shard_elements(shape: Sequence[int], layout: Layout, split: Split = WHOLE) -> int:
+    """The size of the largest shard of this rank's part, to which FSDP pads the others."""
+    sizes = list(split_shape(shape, layout, split))
+    if sizes:
+        sizes[0] = math.ceil(sizes[0] / layout.weight_axes(split.axis)["shard"])
     return math.prod(sizes)
+
+
+def holds_first_copy(layout: Layout, split: Split) -> bool:
+    """True on just enough ranks that their shards make up the tensor once."""
+    position = layout.coordinates(layout.weight_axes(split.axis))
+    repeats_along_split = split.axis is not None and split.dim is None and position[split.axis] > 0
+    return position["replicate"] == 0 and not repeats_along_split
 
 
 def replica_count(tensor: Tensor, processes: int) -> int:
     """How many ranks hold each of the tensor's elements."""
     if not isinstance(tensor, DTensor):
         return processes
-    mesh = tensor.device_mesh
-    return processes // math.prod(mesh.size(axis) for axis, each in enumerate(tensor.placements) if each.is_shard())
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return processes // math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def own_part(parameter: Tensor) -> Tensor:
+    """In a pass: this rank's part of a split parameter, with its gradient."""
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's shard, sharing its memory."""
     with torch.no_grad():
         return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def copy_own_shard(target: Tensor, whole: Tensor) -> None:
+    """Every rank has the `whole` values of the target."""
+    if isinstance(target, DTensor):
+        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    local_tensor(target).copy_(local_tensor(whole))
 
 
 def full_tensor(tensor: Tensor) -> Tensor:

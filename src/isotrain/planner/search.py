@@ -146,15 +146,28 @@ class Planner:
         is_reference = isinstance(model, Submodel) and model.inference_only
         if not is_reference and not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError("model.freeze: nothing is left to train")
+        if self.config.model.quantize is not None and not is_reference:
+            self._check_quantized()
         if memory.recompute != "auto" and memory.recompute is not True and memory.recompute > self.blocks:
             raise UserError(f"memory.recompute: the model has {self.blocks} blocks to recompute")
         if isinstance(memory.offload_parts, int) and memory.offload_parts > 2 * self.units:
             raise UserError(f"memory.offload_parts: the model has {2 * self.units} parts")
 
+    def _check_quantized(self) -> None:
+        quantized, skeleton = self.skeleton.quantized_names, self.skeleton
+        if not quantized:
+            raise UserError(
+                "model.quantize: only frozen matrices are held in 4 bits, and the model has none; add model.lora={}"
+            )
+        if exported := quantized.intersection(skeleton.task.exported_names(skeleton.model)):
+            raise UserError(
+                f"model.quantize: {min(exported).rpartition('.')[0]} is frozen, but would be exported with the weights "
+                "that are trained; add model.lora={}, or leave model.quantize out"
+            )
+
     def _is_tiny(self, meter: WorkloadMeter) -> bool:
         """Whether the run fits with so much to spare that it needn't be traced."""
-        parameters = sum(parameter.numel() for parameter in self.skeleton.model.parameters())
-        if parameters > 2**22 or self.limit < resident_bytes() + 4096 * MIB:
+        if self.skeleton.parameter_count > 2**22 or self.limit < resident_bytes() + 4096 * MIB:
             return False
         footprints = meter.guessed(self._micro_batch_sizes()[0]).training
         return all(sum(peak) < 128 * MIB for each in footprints for peak in each.phase_peaks(0))

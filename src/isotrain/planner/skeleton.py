@@ -4,19 +4,20 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from isotrain.config.sections import TaskConfig
-from isotrain.engine.build import Builder
+from isotrain.engine.build import Builder, GroupT
 from isotrain.engine.placement import stored_dtype
 from isotrain.engine.update import state_names
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.sharding import ShardingRules
-from isotrain.parallel.shards import padded_shard_elements
+from isotrain.parallel.shards import WHOLE, padded_shard_elements, split_shape
 from isotrain.task import Task, update_rule_of
+from isotrain.weights.quantized import parameter_count, quantize_weight
 from isotrain.weights.units import Unit, unit_parameters
 
 
@@ -43,13 +44,19 @@ class Skeleton(Builder):
         self._parameters: list[dict[nn.Parameter, str]] = []
         with quiet():
             self.build()
+        #: Of the whole model.
+        self.parameter_count = parameter_count(self.model)
+        self.trained_count = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
     def construct(self) -> nn.Module:
         return self.task.skeleton()
 
-    def sequence_group(self) -> SequenceGroup | None:
-        size = self.rules.layout.sequence
-        return _LoneSequenceGroup(size) if size > 1 else None
+    def group(self, kind: type[GroupT], grid: dict[str, int], axis: str) -> GroupT:
+        # The last rank of a sequence group has a sample's last targets. In other groups the first has the most.
+        return cast(GroupT, _LoneGroup(grid[axis], rank=grid[axis] - 1 if axis == "sequence" else 0))
+
+    def quantize_weight(self, module: nn.Module, name: str, part: Sequence[slice]) -> None:
+        quantize_weight(module, name, part, torch.device("meta"))
 
     def place_and_shard(self, unit: Unit) -> None:
         """The tensors stay whole. `unit_bytes` works out their shards, for any layout."""
@@ -65,9 +72,11 @@ class Skeleton(Builder):
     def _unit_bytes(self, parameters: dict[nn.Parameter, str], rules: ShardingRules, is_root: bool) -> UnitBytes:
         weights = gradients = optimizer = saved = gathered = whole_gradients = largest = 0
         for parameter, name in parameters.items():
-            shard = padded_shard_elements(parameter.shape, rules.layout)
+            split = self.splits.get(name, WHOLE)
+            shard = padded_shard_elements(parameter.shape, rules.layout, split)
+            own = split_shape(parameter.shape, rules.layout, split).numel()
             weights += shard * parameter.itemsize
-            gathered += parameter.numel() * gathered_dtype(parameter, rules, is_root).itemsize
+            gathered += own * gathered_dtype(parameter, rules, is_root).itemsize
             largest = max(largest, 4 * parameter.numel())
             if self.is_saved(name, parameter):
                 saved += shard * parameter.itemsize
@@ -75,7 +84,7 @@ class Skeleton(Builder):
                 rule = update_rule_of(self.task, self.config, name, parameter)
                 gradients += 4 * shard
                 optimizer += 4 * shard * len(state_names(rule, self.config))
-                whole_gradients += 4 * parameter.numel()
+                whole_gradients += 4 * own
         return UnitBytes(weights, gradients, optimizer, saved, gathered, whole_gradients, largest)
 
 
@@ -85,17 +94,32 @@ def gathered_dtype(parameter: Tensor, rules: ShardingRules, is_root: bool) -> to
     return dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
 
 
-class _LoneSequenceGroup(SequenceGroup):
-    """Gives results of the right sizes without other ranks. It is the last rank, which has a sample's last targets."""
+class _LoneGroup(SequenceGroup):
+    """Gives results of the right sizes without other ranks. All experts get equally many tokens."""
 
-    def __init__(self, size: int) -> None:
-        self.rank, self.size = size - 1, size
+    def __init__(self, size: int, rank: int) -> None:
+        self.rank, self.size = rank, size
 
     def sum(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def _exchange(self, outgoing: Sequence[Tensor], incoming_sizes: list[int]) -> Tensor:
-        return torch.cat([x.flatten() for x in outgoing]).sum(0).to(outgoing[0].dtype).repeat(sum(incoming_sizes))
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return _Resized.apply(rows, sum(received))
+
+    def exchange_counts(self, counts: Tensor, total: int) -> tuple[Tensor, list[int], list[int]]:
+        sizes = list(map(len, self.shares(total)))
+        return counts, sizes, sizes
+
+
+class _Resized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, count: int) -> Tensor:
+        ctx.count = len(rows)
+        return rows.new_zeros(count, *rows.shape[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.count, *grad.shape[1:]), None
 
 
 @contextmanager

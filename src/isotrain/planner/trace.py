@@ -25,6 +25,8 @@ from isotrain.planner.fusion import BlockGraph
 
 #: Bytes in small tensors, which come from the heap and stay with the process, and in large ones, which go back.
 BytesPair = NDArray[np.float64]
+#: From a parameter and its name to the shape and the type in which a forward pass finds it.
+FormOf = Callable[[str, Tensor], tuple[torch.Size, torch.dtype]]
 
 # Results up to this many elements are really computed, if their inputs were: masks and indices steer the code.
 _REAL_ELEMENTS = 2**18
@@ -61,7 +63,7 @@ class Footprint:
 
 
 class Tracer(TorchDispatchMode):
-    """It takes the module over: its parameters become fake, in the types that `dtype_of` gives for their names.
+    """It takes the module over: its parameters become fake, with the shapes and types that `form_of` gives.
 
     With `compiled`, a block counts for what it would keep under torch.compile.
     """
@@ -70,7 +72,7 @@ class Tracer(TorchDispatchMode):
         self,
         module: nn.Module,
         blocks: Mapping[str, nn.Module],
-        dtype_of: Callable[[str, Tensor], torch.dtype],
+        form_of: FormOf,
         device: torch.device,
         compiled: bool,
     ) -> None:
@@ -82,11 +84,11 @@ class Tracer(TorchDispatchMode):
         self._live = self._peak = self._held = bytes_pair()
         uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
         self._tied_shapes = {parameter.shape for parameter, count in uses.items() if count > 1}
-        self._replace_tensors(dtype_of)
+        self._replace_tensors(form_of)
         for name, block in blocks.items():
             block.forward = partial(self._call_block, name, block, block.forward)
 
-    def _replace_tensors(self, dtype_of: Callable[[str, Tensor], torch.dtype]) -> None:
+    def _replace_tensors(self, form_of: FormOf) -> None:
         def drop_gradient(parameter: Tensor) -> None:
             parameter.grad = None
 
@@ -96,8 +98,8 @@ class Tracer(TorchDispatchMode):
             is_parameter = isinstance(tensor, nn.Parameter)
             if tensor not in fakes and (is_parameter or tensor.is_meta):
                 with self._fake:
-                    dtype = dtype_of(name, tensor) if is_parameter else tensor.dtype
-                    fake = torch.empty(tensor.shape, dtype=dtype, device=self._device)
+                    shape, dtype = form_of(name, tensor) if is_parameter else (tensor.shape, tensor.dtype)
+                    fake = torch.empty(shape, dtype=dtype, device=self._device)
                 fakes[tensor] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
                 if tensor.requires_grad:
                     fakes[tensor].register_post_accumulate_grad_hook(drop_gradient)

@@ -14,6 +14,7 @@ from isotrain.data.feed import BatchSplitter
 from isotrain.data.run_data import RunData
 from isotrain.engine.modes import autocast, set_training
 from isotrain.errors import UserError, brief
+from isotrain.parallel.shards import WHOLE, split_shape
 from isotrain.planner.skeleton import Skeleton, gathered_dtype, quiet
 from isotrain.planner.trace import Footprint, Tracer, guess_footprint
 from isotrain.planner.trace_cache import cached_trace, code_identity
@@ -87,7 +88,7 @@ class WorkloadMeter:
     def _workload(self, micro_batch_tokens: int, measure: Measure, counts_batch: bool) -> Workload:
         training, validation, layout = self._made or self._data.training, self._data.validation, self._rules.layout
         max_samples = self._task.samples_per_pass(self._model)
-        splitter = BatchSplitter(micro_batch_tokens * layout.sequence, max_samples, 0, layout.size("data"))
+        splitter = BatchSplitter(micro_batch_tokens * layout.sequence, max_samples, 0, layout.data)
         heavy = self._heaviest_in_training(splitter)
         batch = training.sketch(heavy[0]) if counts_batch else []
         batch_bytes = sum(x.nbytes for x in tree_leaves(batch) if isinstance(x, Tensor))
@@ -105,12 +106,12 @@ class WorkloadMeter:
             validation=validation_footprints,
             batch_bytes=2 * batch_bytes,  # the next one is being loaded
             micro_batches=len(typical.micro_batches),
-            tokens=sum(typical.sizes) // layout.processes,
+            tokens=sum(typical.sizes) // (layout.data * layout.sequence),
             generation_bytes=self._generation_bytes(micro_batch_tokens),
         )
 
     def _generation_bytes(self, micro_batch_tokens: int) -> int:
-        dtype, ranks = self._rules.compute_dtype, self._rules.layout.processes
+        dtype, ranks = self._rules.compute_dtype, self._rules.layout.processes // self._rules.layout.tensor
         own = self._task.generation_bytes(self._model, micro_batch_tokens, ranks, dtype)
         if own and dtype != torch.float32 and ranks == 1 and self._skeleton.config.memory.cap is None:
             # Autocast then keeps its copies of the trained weights from one token to the next.
@@ -160,10 +161,11 @@ class WorkloadMeter:
         blocks = self._skeleton.blocks
         prefixes = tuple(f"{name}." for name in blocks)
 
-        def dtype_of(name: str, parameter: Tensor) -> torch.dtype:
-            return gathered_dtype(parameter, self._rules, is_root=not name.startswith(prefixes))
+        def form_of(name: str, parameter: Tensor) -> tuple[torch.Size, torch.dtype]:
+            shape = split_shape(parameter.shape, self._rules.layout, self._skeleton.splits.get(name, WHOLE))
+            return shape, gathered_dtype(parameter, self._rules, is_root=not name.startswith(prefixes))
 
-        return Tracer(self._model, blocks, dtype_of, self._device, self._compiled)
+        return Tracer(self._model, blocks, form_of, self._device, self._compiled)
 
     def _run_tracer(self, batch: Any, draws: Sequence[Draw], backward: bool) -> Footprint:
         tracer = self._tracer

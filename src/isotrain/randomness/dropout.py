@@ -31,6 +31,7 @@ class KeyedDropout(TorchFunctionMode):
         self.row_keys, self.axis, self.one_sample, self.step_key = row_keys, axis, one_sample, step_key
         self._block, self._calls = "", 0
         self._salts: Salts | None = None
+        self._first_column = 0
         self.suspended = False
 
     @staticmethod
@@ -63,6 +64,15 @@ class KeyedDropout(TorchFunctionMode):
             yield
         finally:
             self.row_keys, self.axis = outer
+
+    @contextmanager
+    def from_column(self, first: int) -> Iterator[None]:
+        """For uncompiled dropout on some of a tensor's last dimension: it gets that part of the whole one's mask."""
+        self._first_column = first
+        try:
+            yield
+        finally:
+            self._first_column = 0
 
     def next_site(self, largest_size: int) -> Site:
         """For a mask that has no dimension longer than `largest_size`, apart from its row_keys."""
@@ -118,9 +128,9 @@ class KeyedDropout(TorchFunctionMode):
     @torch.compiler.disable
     def _eager_dropout(self, x: Tensor, p: float) -> Tensor:
         if self._is_keyed(x):
-            return drop(x, p, self._next_site_key(), self.row_keys, self.axis)
+            return drop(x, p, self._next_site_key(), self.row_keys, self.axis, first_column=self._first_column)
         if self.one_sample:
-            return drop(x[None], p, self._next_site_key(), self.row_keys[:1], axis=0)[0]
+            return drop(x[None], p, self._next_site_key(), self.row_keys[:1], 0, first_column=self._first_column)[0]
         return torch.dropout(x, p, True)
 
     def _attention(

@@ -120,17 +120,21 @@ def keep_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-def drop(x: Tensor, p: float, site: Site, rows: Tensor, axis: int = -2, first_head: int = 0) -> Tensor:
+def drop(
+    x: Tensor, p: float, site: Site, rows: Tensor, axis: int = -2, first_head: int = 0, first_column: int = 0
+) -> Tensor:
     """Dropout on `x`, whose dimension `axis` runs over `rows`.
 
     The dimensions before `axis` count as one, the heads, numbered from `first_head`. So [T, W] and [1, T, W] get the
-    same mask, and so do [H, T, T] and [1, H, T, T].
+    same mask, and so do [H, T, T] and [1, H, T, T]. The last dimension is numbered from `first_column`.
     """
     axis %= x.ndim
     keys = head_row_keys(site, rows, math.prod(x.shape[:axis]), first_head)
     for depth in range(1, x.ndim - axis):
-        column_keys = index_keys(site, depth, x.shape[axis + depth], x.device)
-        if axis + depth == x.ndim - 1 and _has_kernel(x):
+        is_last = axis + depth == x.ndim - 1
+        first = first_column if is_last else 0
+        column_keys = index_keys(site, depth, first + x.shape[axis + depth], x.device)[first:]
+        if is_last and _has_kernel(x):
             matrix = x.reshape(-1, x.shape[-1])
             return operators.dropout(matrix, keys.flatten(), column_keys, threshold(p), keep_scale(p)).view(x.shape)
         keys = _mix(keys)[..., None] ^ column_keys

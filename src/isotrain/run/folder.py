@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
 from pathlib import Path
@@ -231,10 +231,11 @@ class RunFolder:
         except (OSError, ValueError):
             return None
 
-    def replace_model(self, step: int, write: Callable[[Path], None]) -> None:
-        def write_and_mark(folder: Path) -> None:
-            write(folder)
+    def replace_model(self, step: int, write: model_folder.Write) -> None:
+        def write_and_mark(folder: Path) -> Mapping[Path, str] | None:
+            checksums = write(folder)
             (folder / model_folder.STEP_MARK).write_text(f"{step}\n")
+            return checksums
 
         with _explaining_failure(self.model):
             model_folder.write_model(self.model, write_and_mark)

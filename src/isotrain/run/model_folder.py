@@ -7,7 +7,7 @@ tells our files from the user's.
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
@@ -23,19 +23,20 @@ BOOKKEEPING = (STEP_MARK, _FILE_LIST, _PARTIAL, _READY, "lost+found")
 # PEFT writes a blank one, which is meant to be filled in.
 _MODEL_CARD = "README.md"
 
+#: Fills an empty folder. It may return the checksums of some files, which then needn't be read again.
+Write = Callable[[Path], Mapping[Path, str] | None]
 
-def write_model(folder: Path, write: Callable[[Path], None]) -> None:
-    """`write` gets an empty folder to fill."""
+
+def write_model(folder: Path, write: Write) -> None:
     finish_writing(folder := folder.resolve())
     is_new = not folder.exists()
     with atomic_write(folder) if is_new else atomic_write(folder / _READY, folder / _PARTIAL) as partial:
         partial.mkdir()
-        write(partial)
-        _list_files(partial)
+        _list_files(partial, write(partial) or {})
     finish_writing(folder)
 
 
-def export_model(folder: Path, write: Callable[[Path], None]) -> None:
+def export_model(folder: Path, write: Write) -> None:
     """Once, into a new or empty folder, which is the user's from then on."""
     if (folder := folder.resolve()).exists():
         write_model(folder, write)
@@ -43,8 +44,7 @@ def export_model(folder: Path, write: Callable[[Path], None]) -> None:
         return
     with atomic_write(folder, unique_partial(folder)) as partial:
         partial.mkdir()
-        write(partial)
-        _list_files(partial).unlink()
+        _list_files(partial, write(partial) or {}).unlink()
 
 
 def holds_files(folder: Path) -> bool:
@@ -90,11 +90,12 @@ def _set_aside(path: Path) -> None:
     log.warning(f"{path} is not as isotrain wrote it, and the new model needs that name. It is kept as {kept.name}.")
 
 
-def _list_files(folder: Path) -> Path:
+def _list_files(folder: Path, known: Mapping[Path, str]) -> Path:
     """Also gives each the permissions of an ordinary new file: safetensors lets only the owner read."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     file_list = folder / _FILE_LIST
-    file_list.write_text(json.dumps({str(path.relative_to(folder)): [_stamp(path), checksum(path)] for path in paths}))
+    marks = {str(path.relative_to(folder)): [_stamp(path), known.get(path) or checksum(path)] for path in paths}
+    file_list.write_text(json.dumps(marks))
     with suppress(OSError):  # some network file systems have no permissions
         for path in paths:
             shutil.copymode(file_list, path)

@@ -7,6 +7,7 @@ from torch import nn
 
 from isotrain.errors import UserError
 from isotrain.randomness.keys import derive, seeded
+from isotrain.weights.deferred import DeferredTensor
 from isotrain.weights.units import Unit, unit_parameters
 
 
@@ -36,6 +37,6 @@ def initialize_empty(unit: Unit, initialize: Callable[[nn.Module], None], seed: 
 def randomise_zeros(unit: Unit, seed: int) -> None:
     """For comparisons: a zero weight hides any error in what comes before it."""
     for parameter, name in unit_parameters(unit).items():
-        if parameter.is_floating_point() and not parameter.any():
+        if parameter.is_floating_point() and not isinstance(parameter, DeferredTensor) and not parameter.any():
             with seeded(derive(seed, "zeros", name)):
                 parameter.data = 0.02 * torch.randn(parameter.shape)

@@ -17,7 +17,7 @@ def repeated_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, 
             yield from repeated_layers(child, f"{prefix}{name}.")
 
 
-def split_into_units(model: nn.Module, blocks: Mapping[str, nn.Module]) -> list[Unit]:
+def split_into_units(model: nn.Module, blocks: Mapping[str, nn.Module], root_name: str = "") -> list[Unit]:
     """One unit for each block, and last the root, with all other modules."""
     seen: set[nn.Module] = set()
 
@@ -28,7 +28,7 @@ def split_into_units(model: nn.Module, blocks: Mapping[str, nn.Module]) -> list[
                 yield from walk(f"{name}.{child_name}" if name else child_name, child)
             yield name, module
 
-    units = [dict(walk(name, block)) for name, block in [*blocks.items(), ("", model)]]
+    units = [dict(walk(name, block)) for name, block in [*blocks.items(), (root_name, model)]]
     return [unit for unit in units if unit]
 
 

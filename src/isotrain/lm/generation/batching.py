@@ -29,11 +29,12 @@ def generate_replies(
     `root` is the task's module, if the language model is only a part of that.
     """
     world = current_inference().world
-    shares = balance([cached_tokens([prompt]) for prompt in prompts], world.size)
-    own = [prompts[number] for number in shares[world.rank]]
+    together = 1 if model.tensor_group is None else model.tensor_group.size  # neighbours, which decode the same
+    shares = balance([cached_tokens([prompt]) for prompt in prompts], world.size // together)
+    own = [prompts[number] for number in shares[world.rank // together]]
     replies = call_in_root(model if root is None else root, lambda: generate_own_replies(model, own, sampling))
     by_number: dict[int, list[Reply]] = {}
-    for share, of_rank in zip(shares, world.gather(replies), strict=True):
+    for share, of_rank in zip(shares, world.gather(replies)[::together], strict=True):
         by_number |= zip(share, of_rank, strict=True)
     return [by_number[number] for number in range(len(prompts))]
 
@@ -45,10 +46,12 @@ def generate_own_replies(model: CausalLM, prompts: Sequence[Prompt], sampling: S
     replies: list[list[Reply]] = [[] for _ in prompts]
     with inference.keeping_weights(model.network) as weights_stay:
         has_cache = has_cached_decoder(model)
-        with _in_lockstep(model, World() if weights_stay else inference.world):
+        is_independent = weights_stay and all(layer.group is None for layer in model.experts)
+        is_alone = is_independent and model.tensor_group is None
+        with _in_lockstep(model, World() if is_independent else inference.world):
             for numbers, batch in _batches(model, prompts, inference.micro_batch_tokens, has_cache):
                 if has_cache and not rope_depends_on_batch(model, batch[0].longest):
-                    decoder = Decoder(model, batch, sampling, stops, may_replay=weights_stay and may_replay(model))
+                    decoder = Decoder(model, batch, sampling, stops, may_replay=is_alone and may_replay(model))
                     written = iter(decoder.run(inference.micro_batch_tokens))
                     del decoder
                 else:
@@ -89,7 +92,7 @@ def _batches(
 
 @contextmanager
 def _in_lockstep(model: CausalLM, world: World) -> Iterator[None]:
-    """Each forward pass gathers weights from all ranks. So one that has finished makes idle passes until all have."""
+    """Each forward pass needs the other ranks' weights or experts. So one that has finished makes idle passes."""
     if world.size == 1:
         yield
         return

@@ -13,6 +13,7 @@ from isotrain.data.examples import Draw
 from isotrain.data.feed import to_device
 from isotrain.errors import UserError
 from isotrain.hub.export import holds_adapter, settings_for_export, under
+from isotrain.hub.weight_files import WeightFiles
 from isotrain.lm.packed_task import PackedTask
 from isotrain.lm.spec import CausalLMSpec
 from isotrain.lm.tokenizing import RowTokenizer
@@ -142,6 +143,9 @@ class SpeechLLMTask(
         if self._exports_language_model:
             final_folder = Path(self.config.output).expanduser().absolute() / "model" / _LANGUAGE_MODEL
             self.language.export(model.language, under("language.", weights), folder / _LANGUAGE_MODEL, final_folder)
+
+    def weight_files(self, model: SpeechModel) -> WeightFiles | None:
+        return model.language.exporter.weight_files("language.network.", Path(_LANGUAGE_MODEL))
 
     @classmethod
     def config_for_export(cls, config: SpeechLLMConfig, folder: Path) -> SpeechLLMConfig:

@@ -126,6 +126,8 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
             redraw_by_frame[0] = redraw or 0
         generator = torch.Generator().manual_seed(derive(self.config.seed, "generate", index))
         pixels = setup.compressor.decode(model.generate(start, redraw_by_frame, sampler, guidance, generator))
+        if not self.world.is_main:
+            return str(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_video(path, pixels, fps)

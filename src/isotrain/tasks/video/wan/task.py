@@ -13,6 +13,7 @@ from isotrain.config.parts import Lora
 from isotrain.data.examples import Draw
 from isotrain.errors import UserError
 from isotrain.hub.export import under
+from isotrain.hub.weight_files import WeightFiles
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.probing import training_fault
 from isotrain.task import Rehearse, Sums
@@ -26,7 +27,7 @@ from isotrain.tasks.video.setup import Setup
 from isotrain.tasks.video.task import VideoTask
 from isotrain.tasks.video.wan import adapter
 from isotrain.tasks.video.wan.backbone import WanBackbone, WanDenoiser, merge_padding
-from isotrain.tasks.video.wan.pipeline import INDEX, Pipeline
+from isotrain.tasks.video.wan.pipeline import INDEX, WEIGHTS, Pipeline
 from isotrain.tasks.video.wan.splitting import split
 from isotrain.terminal import log
 
@@ -111,6 +112,9 @@ class WanTask(VideoTask[WanConfig]):
             self._pipeline.write(model.network, weights, folder)
         else:
             adapter.write(weights, lora, folder)
+
+    def weight_files(self, model: Denoiser) -> WeightFiles | None:
+        return WeightFiles("network.", Path("transformer", WEIGHTS)) if self.config.model.lora is None else None
 
     @classmethod
     def config_for_export(cls, config: WanConfig, folder: Path) -> WanConfig:

@@ -1,0 +1,71 @@
+"""Pretrained weights that are no plain view of a file, such as fused experts. They are made when they are needed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+class _Source:
+    def __init__(self, read: Callable[[slice], Tensor]) -> None:
+        self.read = read
+        self.kept: Tensor | None = None
+
+
+class DeferredTensor(Tensor):
+    """The engine reads only the rows that it needs. Any other use reads all and keeps it, so it acts as any tensor."""
+
+    _source: _Source
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, source: _Source) -> "DeferredTensor":
+        tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        tensor._source = source
+        return tensor
+
+    def _values(self) -> Tensor:
+        if self._source.kept is None:
+            self._source.kept = self._source.read(slice(None)).to(self.dtype).contiguous()
+        return self._source.kept
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].shape, args[0].dtype, args[0]._source)
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = self._values().clone()
+        return memo.setdefault(
+            id(self), nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DeferredTensor({list(self.shape)}, {self.dtype})"
+
+
+def deferred_parameter(shape: Sequence[int], dtype: torch.dtype, read: Callable[[slice], Tensor]) -> nn.Parameter:
+    """`read` makes a range of its first dimension."""
+    return nn.Parameter(DeferredTensor(shape, dtype, _Source(read)))
+
+
+def read_part(tensor: Tensor, part: Sequence[slice]) -> Tensor:
+    """`tensor[part]`. Of a deferred tensor, no other rows are made, and nothing is kept."""
+    if isinstance(tensor, DeferredTensor) and tensor._source.kept is None:
+        rows, *others = part
+        if not range(len(tensor))[rows]:
+            return torch.empty(0, *tensor.shape[1:], dtype=tensor.dtype)[:, *others]
+        return tensor._source.read(rows).to(tensor.dtype)[:, *others]
+    return tensor.detach()[*part]
+
+
+def set_values(parameter: nn.Parameter, values: Tensor) -> None:
+    """It stays the same object, so tied weights stay tied."""
+    if isinstance(parameter, DeferredTensor):
+        torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+    else:
+        parameter.data = values
