@@ -6,7 +6,7 @@ from importlib import import_module
 _OURS = [f"commands.{each}" for each in ("train", "verify", "plan", "evaluate", "generate", "export")]
 _OURS += ["hub.lora", "tasks.text.task", "tasks.speech.task", "tasks.speech.whisper.task"]
 _OURS += ["tasks.video.dit_task", "tasks.video.wan.task"]
-_MODELS = ["gpt2", "llama", "opt", "mistral", "whisper", "wavlm", "t5", "umt5"]
+_MODELS = ["gpt2", "llama", "opt", "mistral", "qwen3", "qwen3_moe", "mixtral", "whisper", "wavlm", "t5", "umt5"]
 
 gc.disable()
 for name in [

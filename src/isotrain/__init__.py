@@ -105,12 +105,15 @@ def verify(config: "ConfigSource", task: "OwnTask" = None, steps: int = 3) -> "V
     return verify(loaded, task, steps)
 
 
-def plan(config: "ConfigSource", task: "OwnTask" = None, processes: int = 1) -> dict[str, Any]:
-    """Forecast a run's memory, as `isotrain plan --json` does. Ask `fits` and `peak_bytes`."""
+def plan(config: "ConfigSource", task: "OwnTask" = None, processes: int = 1, gpu: str | None = None) -> dict[str, Any]:
+    """Forecast a run's memory, as `isotrain plan --json` does. Ask `fits` and `peak_bytes`.
+
+    With a `gpu`, such as "h100", `config` has the best layout, and `estimates` the speed and the duration.
+    """
     loaded = _before_torch(config, task)
     from isotrain.commands.plan import plan
 
-    return plan(loaded, processes, task=task).facts
+    return plan(loaded, processes, task=task, gpu=gpu).facts
 
 
 def load_model(folder: str | PathLike[str], overrides: Sequence[str] = ()) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol
 
 import torch
 from rich.console import RenderableType
@@ -242,9 +242,12 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
             f"parallel.{axis}: {self.describe()} can't split its weights. What would work: parallel.{axis}=1"
         )
 
-    def split_degrees(self, model: ModelT, axis: SplitAxis, candidates: Sequence[int]) -> list[int]:
-        """The sizes of group, among the `candidates`, that `split_weights` takes."""
-        return [1]
+    def split_degrees(
+        self, model: ModelT, axis: SplitAxis | Literal["sequence"], candidates: Sequence[int]
+    ) -> list[int]:
+        """For `plan`: the sizes of group, among the `candidates`, that the two methods above take and gain by."""
+        splits_sequences = type(self).split_sequences is not Task.split_sequences
+        return list(candidates) if axis == "sequence" and splits_sequences else [1]
 
     def prove(self, model: ModelT, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
         """Compare any fast path with the stock one, in each precision, and choose. The result joins the summary."""

@@ -174,7 +174,6 @@ def test_auto_fills_the_card_and_comes_down_where_it_must():
 
 def test_experts_compute_in_16_bits(jobs):
     engine, work = start(jobs("mixtral", f"train.precision={CARDS['H100']}"))
-    engine.model.network.set_experts_implementation("grouped_mm")
     with mock.patch("torch.nn.functional.grouped_mm", wraps=torch.nn.functional.grouped_mm) as matmul:
         engine.backward(work, 1.0)
     assert {x.dtype for call in matmul.call_args_list for x in call.args} == {torch.bfloat16}

@@ -47,13 +47,14 @@ def layout(zero=2, sequence=1, hybrid=False):
     return f"parallel={{zero: {zero}, sequence: {sequence}, hybrid: {hybrid}}}"
 
 
-def gradients_at(config, steps=(1,)):
+def gradients_at(config, steps=(1,), path=None):
     """At the starting weights, whose zeros are randomised."""
     task = task_of(config)
     examples = task.examples("train")
     order = Order(len(examples), config.train.batch_size, config.seed, config.data.shuffle)
     engine = engine_of(task, join_world(config), randomise_zeros=True)
     engine.start_training()
+    assert path in (None, engine.facts.get("path")), engine.facts
     found = []
     for step in steps:
         engine.backward(engine.prepare_step(examples, order, step), 1.0)

@@ -148,18 +148,21 @@ def plan(
     overrides: Overrides = None,
     nproc: Annotated[int, Option(min=1, metavar="N", help="How many processes in all, here or elsewhere.")] = 1,
     per_host: Annotated[int | None, Option(min=1, metavar="N", help="Default: all on CPUs, 8 on GPUs.")] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="CARD", help="Such as h100: search the layouts, and estimate the time.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     deepspeed: DeepSpeed = None,
 ) -> None:
-    """Forecast the memory of a run, and how it would fit. Exits with 2 if it can't.
+    """Forecast a run's memory, and say how to run it. Exits with 2 if it can't fit.
 
-    Example: isotrain plan job.yaml runtime.device=cuda memory.cap=80GiB --nproc 512
+    Example: isotrain plan job.yaml --gpu h100 --nproc 64
     """
     checked = _load(config, overrides, deepspeed, nproc)
     from isotrain.commands.plan import plan
     from isotrain.run.folder import to_json
 
-    forecast = plan(checked, nproc, per_host)
+    forecast = plan(checked, nproc, per_host, gpu=gpu)
     print(to_json(forecast.facts) if as_json else forecast, flush=True)
     if forecast.refusal is not None:
         raise forecast.refusal

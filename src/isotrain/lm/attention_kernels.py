@@ -18,6 +18,7 @@ from isotrain.kernels.explicit_attention import explicit_attention
 from isotrain.lm.packing import AttentionOptions, Packing, visible
 from isotrain.lm.padded_attention import padded_attention
 from isotrain.randomness import masks
+from isotrain.tracing import stands_in_for_gpu
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Packing, AttentionOptions], Tensor]
 
@@ -114,10 +115,10 @@ def fused_kernel(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
 ) -> Kernel | None:
     """The fastest one that computes this and works here. They can be compiled as part of a block."""
-    if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] != value.shape[-1]:
+    if query.dtype == torch.float32 or query.shape[-1] != value.shape[-1] or options.sinks is not None:
         return None
-    if options.sinks is not None:
-        return None
+    if not query.is_cuda:
+        return triton_attention if stands_in_for_gpu(query.device) else None
     # `index` turns the compiler's symbolic sizes into numbers.
     heads, key_heads, dim = (operator.index(size) for size in (query.shape[1], key.shape[1], query.shape[2]))
     features = packing.window is not None, options.softcap is not None, bool(options.dropout)

@@ -44,6 +44,8 @@ class Experts:
 
     @property
     def _is_stock(self) -> bool:
+        if self.module.config._experts_implementation != _IMPLEMENTATION:  # a task has chosen another one since
+            return True
         return not self.is_fast and self.group is None and not formats(self.module)
 
     def _call_adapter(self, adapter: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from isotrain.kernels import operators, trust
+from isotrain.tracing import is_tracing, planned_device_type, stands_in_for_gpu
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 # A CPU is half as fast on a matmul as wide as a vocabulary, and loses small terms in a sum that long.
@@ -43,7 +44,7 @@ def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chunk_rows(device: torch.device, vocabulary: int) -> int:
-    return max(1, _LOGITS_PER_CHUNK[device.type] // vocabulary)
+    return max(1, _LOGITS_PER_CHUNK[planned_device_type(device)] // vocabulary)
 
 
 def chunked_score(
@@ -93,10 +94,15 @@ def _add_matmul(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None
     """Add `left @ right` to `total`, which is uninitialised before the `first`."""
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
-    elif left.is_cuda and trust.has_ampere_features() and trust.passes("matmuls into fp32", _check_add_matmul):
+    elif _adds_into_fp32(left.device):
         operators.add_matmul_(total, left, right, first)
     else:
         (total.copy_ if first else total.add_)(left @ right)
+
+
+def _adds_into_fp32(device: torch.device) -> bool:
+    suits = device.type == "cuda" and trust.has_ampere_features()
+    return stands_in_for_gpu(device) or (suits and trust.passes("matmuls into fp32", _check_add_matmul))
 
 
 def _matmul_in_pieces(left: Tensor, right: Tensor, piece_size: int) -> Tensor:
@@ -118,6 +124,8 @@ def _losses_and_gradient(raw_logits: Tensor, labels: Tensor, logit_map: LogitMap
 
 
 def _has_fused_loss(device: torch.device, dtype: torch.dtype, logit_map: LogitMap) -> bool:
+    if stands_in_for_gpu(device):
+        return dtype == torch.bfloat16
     suits = device.type == "cuda" and dtype == torch.bfloat16 and trust.has_ampere_features()
     return suits and trust.passes("cross-entropy", _check_fused_loss, logit_map)
 
@@ -190,16 +198,24 @@ def _through_chunks(
 
     It computes in the type of `hidden`. `factors` weigh each target in the gradients of the weight and the bias.
     """
-    dtype, vocabulary, piece_size = hidden.dtype, len(weight), _VOCABULARY_PER_MATMUL[hidden.device.type]
+    dtype, vocabulary, piece_size = (
+        hidden.dtype,
+        len(weight),
+        _VOCABULARY_PER_MATMUL[planned_device_type(hidden.device)],
+    )
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     if loss.is_aligned and vocabulary % _ALIGNMENT:
         weight = F.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
     needs_hidden, needs_weight, needs_bias = needs_gradient
-    losses, hidden_grads, bias_grads = [], [], []
+    losses, hidden_grads, bias_grads = list[Tensor](), list[Tensor](), list[Tensor]()
     weight_grad = torch.empty_like(weight, dtype=torch.float32) if needs_weight else None
     buffer = hidden.new_empty(min(loss.rows, len(hidden)), len(weight))
     for number, states in enumerate(hidden.split(loss.rows)):
         targets, raw_logits = slice(number * loss.rows, (number + 1) * loss.rows), buffer[: len(states)]
+        if number > 1 and len(states) == loss.rows and is_tracing():  # it would take what the last one took
+            for results in filter(None, (losses, hidden_grads, bias_grads)):
+                results.append(torch.empty_like(results[-1]))
+            continue
         for piece, columns in zip(weight.split(piece_size), raw_logits.split(piece_size, 1), strict=True):
             torch.mm(states, piece.T, out=columns)
         if bias is not None:

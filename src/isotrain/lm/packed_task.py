@@ -1,7 +1,7 @@
 """What any task does for the language models in its module, wherever they are in it and however many."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -55,8 +55,16 @@ class PackedTask(Task[ConfigT, ModelT, ExamplesT]):
         for language_model in language_models(model).values():
             language_model.sequence_group = group
 
-    def split_degrees(self, model: ModelT, axis: SplitAxis, candidates: Sequence[int]) -> list[int]:
-        return can_split(language_models(model).values(), axis, candidates)
+    def split_degrees(
+        self, model: ModelT, axis: SplitAxis | Literal["sequence"], candidates: Sequence[int]
+    ) -> list[int]:
+        models = language_models(model).values()
+        if axis != "sequence":
+            return can_split(models, axis, candidates)
+        if not all(each.fast and not each.mixers for each in models):
+            return [1]
+        heads = min(getattr(each.network.config.get_text_config(), "num_attention_heads", 1) for each in models)
+        return [degree for degree in candidates if degree <= heads]
 
     def split_weights(self, model: ModelT, axis: SplitAxis, group: RankGroup) -> Mapping[nn.Parameter, Split]:
         return split_weights(language_models(model).values(), axis, group)

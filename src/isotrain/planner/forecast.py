@@ -3,16 +3,17 @@
 What is sharded, gathered and offloaded is not decided here. That is asked of the engine's own rules.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 from isotrain.engine.offload import OffloadRules, Part
-from isotrain.engine.plan import MemoryChoice, Tier
+from isotrain.engine.plan import MemoryChoice
 from isotrain.engine.transfers import BLOCKS_IN_FLIGHT
 from isotrain.parallel.sharding import REDUCES_UNUSED_PARAMETERS, ShardingRules
 from isotrain.planner.skeleton import UnitBytes
+from isotrain.planner.timing import StepTimer, Traffic
 from isotrain.planner.workload import Workload
 
 MIB = 2**20
@@ -21,21 +22,6 @@ MIB = 2**20
 _SLACK = {"cpu": 0.12, "cuda": 0.08}
 # Pages of offloaded state that are resident at once: a chunk of an update, or what a save has read and not released.
 _RESIDENT_OFFLOAD_BYTES = 96 * MIB
-
-
-class _Speeds(NamedTuple):
-    """Typical figures for a device. They only rank the choices."""
-
-    flops: float
-    #: The fixed cost of a micro-batch, in tokens.
-    overhead_tokens: int
-    offload_bytes_per_second: dict[Tier, float]
-
-
-_SPEEDS = {
-    "cpu": _Speeds(1e11, 60, {"none": math.inf, "cpu": math.inf, "disk": 2e9}),
-    "cuda": _Speeds(3e14, 600, {"none": math.inf, "cpu": 2e10, "disk": 1.5e9}),
-}
 
 
 class Breakdown(NamedTuple):
@@ -53,6 +39,25 @@ class Breakdown(NamedTuple):
     overhead: int
 
 
+class _State(NamedTuple):
+    """The sizes that depend only on what is offloaded."""
+
+    #: On the device.
+    weights: int
+    gradients: int
+    optimizer: int
+    quantized: int
+    small_transfers: int
+    large_transfers: int
+    #: The peak between steps, and that of all else outside the passes.
+    between_steps: int
+    before_steps: int
+    offloaded: int
+    #: What a micro-batch moves of that: it reads the weights, and adds to the gradients.
+    moved_per_micro_batch: int
+    on_host: int
+
+
 @dataclass(frozen=True)
 class MemoryModel:
     device_type: Literal["cpu", "cuda"]
@@ -67,56 +72,77 @@ class MemoryModel:
     kept_bytes: int
     #: What `Task.build` allocates, before any of it is sharded.
     built_bytes: int
-    flops_per_token: float
-    compiled_on_gpu: bool
+    timer: StepTimer
 
     def _offload(self, choice: MemoryChoice) -> OffloadRules:
         return OffloadRules.of(choice, len(self.units), self.device_type)
 
     def _offloaded(self, offload: OffloadRules, part: Part, units: slice = slice(None)) -> list[int]:
         """For each of these units whose `part` is offloaded, the size of that part."""
-        numbers = range(len(self.units))[units]
+        numbers = range(len(self.units))[units] if offload.parts else []
         return [getattr(self.units[number], part) for number in numbers if offload.offloads(number, part)]
 
+    @cached_property
+    def _states(self) -> Callable[[OffloadRules], _State]:
+        return cache(self._state)  # a search asks thousands of times
+
+    def _state(self, offload: OffloadRules) -> _State:
+        parts: list[Part] = ["weights", "gradients", "optimizer"]
+        weights, gradients, optimizer = (self._resident(offload, part) for part in parts)
+        moved = {part: sum(self._offloaded(offload, part)) for part in parts}
+        return _State(
+            weights,
+            gradients,
+            optimizer,
+            self._quantized_bytes(offload),
+            *self._transfers(offload),
+            between_steps=self._peak_between_steps(offload, weights + gradients + optimizer),
+            before_steps=self._peak_before_steps(offload, weights),
+            offloaded=sum(moved.values()),
+            moved_per_micro_batch=moved["weights"] + 2 * moved["gradients"],
+            on_host=sum(moved.values()) + self._arriving_gradients(offload) if offload.pinned else 0,
+        )
+
     def offloaded_bytes(self, choice: MemoryChoice) -> int:
-        offload = self._offload(choice)
-        return sum(sum(self._offloaded(offload, part)) for part in ("weights", "gradients", "optimizer"))
+        return self._states(self._offload(choice)).offloaded
 
     def host_bytes(self, choice: MemoryChoice) -> int:
         """What offloading from a GPU to the host takes there."""
-        offload = self._offload(choice)
-        if not offload.pinned:
-            return 0
-        # Gradients arrive in buffers of torch's pinned allocator, which rounds each up to a power of two and keeps it.
+        return self._states(self._offload(choice)).on_host
+
+    def _arriving_gradients(self, offload: OffloadRules) -> int:
+        """They arrive in buffers of torch's pinned allocator, which rounds each up to a power of two and keeps it."""
         largest_block = max(self._offloaded(offload, "gradients", slice(-1)), default=0)
         root = sum(self._offloaded(offload, "gradients", slice(-1, None)))
-        return self.offloaded_bytes(choice) + 2 * (BLOCKS_IN_FLIGHT * largest_block + root)
+        return 2 * (BLOCKS_IN_FLIGHT * largest_block + root)
 
     def _resident(self, offload: OffloadRules, part: Part) -> int:
         total = sum(getattr(unit, part) for unit in self.units)
         return total - sum(self._offloaded(offload, part)) if offload.frees_device else total
 
-    def breakdown(self, choice: MemoryChoice, workload: Workload, saving_bytes: int = 0) -> Breakdown:
-        offload, on_cpu = self._offload(choice), self.device_type == "cpu"
-        weights, gradients, optimizer = (
-            self._resident(offload, part) for part in ("weights", "gradients", "optimizer")
+    def _quantized_bytes(self, offload: OffloadRules) -> int:
+        """The weights of quantised blocks on the device. They are made once, at their final size, and leave no gaps."""
+        numbered = enumerate(self.units)
+        return sum(
+            unit.weights for n, unit in numbered if unit.dequantized_matrix and not offload.offloads(n, "weights")
         )
-        state = weights + gradients + optimizer
+
+    def breakdown(self, choice: MemoryChoice, workload: Workload, saving_bytes: int = 0) -> Breakdown:
+        state = self._states(self._offload(choice))
         small_activations, large_activations = self._peak_activations(choice, workload)
-        small_transfers, large_transfers = self._transfers(offload)
-        from_allocator = small_activations + small_transfers
-        if not on_cpu:
-            from_allocator += large_activations + state
+        from_allocator = small_activations + state.small_transfers
+        if self.device_type != "cpu":
+            from_allocator += large_activations + state.weights - state.quantized + state.gradients + state.optimizer
         in_passes = Breakdown(
-            weights=weights,
-            gradients=gradients,
-            optimizer=optimizer,
+            weights=state.weights,
+            gradients=state.gradients,
+            optimizer=state.optimizer,
             activations=int(small_activations + large_activations) + workload.batch_bytes,
-            transfers=small_transfers + large_transfers,
+            transfers=state.small_transfers + state.large_transfers,
             saving=saving_bytes,
             overhead=self.base_bytes + self.kept_bytes + int(_SLACK[self.device_type] * from_allocator),
         )
-        outside_passes = self.base_bytes + self._peak_outside_passes(offload, weights, state + saving_bytes)
+        outside_passes = self.base_bytes + max(state.before_steps, state.between_steps + saving_bytes)
         return in_passes._replace(transfers=in_passes.transfers + max(0, outside_passes - sum(in_passes)))
 
     def _peak_activations(self, choice: MemoryChoice, workload: Workload) -> tuple[float, float]:
@@ -128,17 +154,25 @@ class MemoryModel:
         small, large = max(peaks, key=sum)
         return (small, large) if small + large >= workload.generation_bytes else (workload.generation_bytes, 0)
 
-    def _peak_outside_passes(self, offload: OffloadRules, weights: int, state: int) -> int:
-        """The most of three: frozen encoders, loading, and what happens between steps."""
+    def _peak_before_steps(self, offload: OffloadRules, weights: int) -> int:
+        """That of the frozen encoders, or of loading."""
         # A unit is whole before it is sharded.
-        loading = weights + max(unit.gathered + unit.largest for unit in self.units)
+        loading = weights
+        if self.device_type == "cpu" or self.sharding.layout.processes > 1 or offload.through_fsdp:
+            loading += max(unit.gathered + unit.largest for unit in self.units)
         if self.device_type == "cpu":
             loading += self.built_bytes
-        # A checkpoint or an export passes one tensor at a time through two buffers.
-        between_steps = state + max(2 * max(unit.largest for unit in self.units), self.sampling_bytes)
+        return max(self.preparing_bytes, self.kept_bytes + loading)
+
+    def _peak_between_steps(self, offload: OffloadRules, state: int) -> int:
+        """An export passes one tensor at a time through two buffers. On a CPU, so does a checkpoint."""
+        largest = max(unit.largest_exported for unit in self.units)
+        if self.device_type == "cpu":
+            largest = max(largest, *(unit.largest for unit in self.units))
+        between_steps = state + max(2 * largest, self.sampling_bytes)
         if offload.parts:
             between_steps += _RESIDENT_OFFLOAD_BYTES
-        return max(self.preparing_bytes, self.kept_bytes + max(loading, between_steps))
+        return self.kept_bytes + between_steps
 
     def transient_bytes(self, choice: MemoryChoice, workload: Workload) -> int:
         """The part of the peak that is in large tensors, which come and go whatever the heap holds."""
@@ -149,7 +183,9 @@ class MemoryModel:
     def _transfers(self, offload: OffloadRules) -> tuple[int, int]:
         """In small tensors, and in large ones."""
         *blocks, root = self.units
-        small = large = 0
+        small, large = 0, 0
+        for unit in blocks:
+            large = max(large, unit.dequantized_matrix if self.device_type == "cpu" else unit.dequantized_stack)
         if offload.offloads_weights and not offload.through_fsdp:  # a CPU computes on the mapped file
             # The root's weights and gradients are read at different times, and neither for long.
             in_use = [each.weights + each.gradients for n, each in enumerate(blocks) if offload.offloads(n, "weights")]
@@ -169,14 +205,14 @@ class MemoryModel:
             large += root.whole_gradients
         return small, large
 
+    @cached_property
+    def _traffic(self) -> Traffic:
+        return Traffic.of(self.units)
+
     def step_seconds(self, choice: MemoryChoice, workload: Workload) -> float:
-        speeds, offload = _SPEEDS[self.device_type], self._offload(choice)
-        # A recomputed block runs its forward pass twice, and isn't compiled.
-        recomputed_share = choice.recompute / max(1, len(self.units) - 1)
-        slowdown = 1 + recomputed_share * (1 if self.compiled_on_gpu else 1 / 3)
-        tokens = workload.tokens + workload.micro_batches * speeds.overhead_tokens
-        # An update reads and writes all. A micro-batch reads the weights, and adds to the gradients.
-        per_micro_batch = sum(self._offloaded(offload, "weights")) + 2 * sum(self._offloaded(offload, "gradients"))
-        traffic = 2 * self.offloaded_bytes(choice) + workload.micro_batches * per_micro_batch
-        computing = self.flops_per_token * tokens * slowdown / speeds.flops
-        return computing + traffic / speeds.offload_bytes_per_second[choice.offload]
+        state = self._states(self._offload(choice))
+        traffic = (
+            2 * state.offloaded + workload.micro_batches * state.moved_per_micro_batch
+        )  # an update moves all twice
+        offloading = traffic / self.timer.speeds.offload_bytes_per_second[choice.offload]
+        return self.timer.pass_seconds(self.sharding, self._traffic, choice.recompute, workload) + offloading

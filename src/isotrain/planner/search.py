@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 import torch
@@ -20,8 +21,10 @@ from isotrain.parallel.gpus import gpu_is_usable
 from isotrain.parallel.layout import Layout
 from isotrain.parallel.sharding import ShardingRules
 from isotrain.parallel.world import World
+from isotrain.planner.cards import Card
 from isotrain.planner.forecast import MIB, Breakdown, MemoryModel
 from isotrain.planner.skeleton import Skeleton
+from isotrain.planner.timing import TYPICAL_SPEEDS, ModelShape, StepTimer, card_speeds
 from isotrain.planner.workload import Workload, WorkloadMeter
 from isotrain.task import Task, count_flops
 from isotrain.terminal import log
@@ -31,8 +34,6 @@ from isotrain.weights.submodel import Submodel
 _WORKING_BYTES, _DISTRIBUTED_BYTES, _COMPILER_BYTES = 90 * MIB, 30 * MIB, 400 * MIB
 # A GPU's context with its libraries' kernels and workspaces, and NCCL's buffers.
 _GPU_BYTES, _NCCL_BYTES = 1024 * MIB, 1024 * MIB
-# Without a GPU at hand the passes are traced as on a CPU, where the output layer's chunks are smaller.
-_UNTRACED_GPU_BYTES = 1024 * MIB
 # This share of a limit is left for the forecast's error.
 _MARGIN = 0.03
 _MIN_MICRO_BATCH_TOKENS, _MAX_PROCESSES = 64, 2**14
@@ -46,6 +47,8 @@ class Machine:
     #: For each process: on its device, and on the host beside a GPU. Unknown for hardware that isn't here.
     free_bytes: float = math.inf
     free_host_bytes: float = math.inf
+    #: Given if the plan is for a named GPU, whatever this machine has.
+    card: Card | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Planner:
         always_traces: bool,
     ) -> None:
         """Unless it `always_traces`, a job that is tiny beside its limit isn't: that takes longer than its steps."""
-        self.config, self.data, self.machine, self.precision = config, data, machine, precision
+        self.task, self.config, self.data, self.machine, self.precision = task, config, data, machine, precision
         self.layout = Layout.of(config.parallel, machine.processes, machine.per_host)
         self.limit = min(bytes_of(config.memory.cap) or math.inf, machine.free_bytes)
         rules = ShardingRules(self.layout, hardware.DTYPES[precision])
@@ -114,13 +117,20 @@ class Planner:
         run_flops = data.steps * step_flops / machine.processes
         self._wants_compile = hardware.wants_compile(config.runtime.compile, machine.device_type, run_flops)
 
-        traced_on = torch.device("cuda" if machine.device_type == "cuda" and gpu_is_usable() else "cpu")
+        gpu_is_here = machine.device_type == "cuda" and machine.card is None and gpu_is_usable()
+        traced_on = torch.device("cuda" if gpu_is_here else "cpu")
         compiled = machine.device_type == "cuda" and self._wants_compile
         if compiled and traced_on.type == "cuda":
             compiled = hardware.compiler_problem(traced_on) is None
-        meter = WorkloadMeter(skeleton, data, traced_on, compiled, caches_traces)
+        shape = ModelShape.of(list(skeleton.blocks.values()))
+        speeds = (
+            card_speeds(machine.card, precision, shape, compiled)
+            if machine.card
+            else TYPICAL_SPEEDS[machine.device_type]
+        )
+        self.meter = meter = WorkloadMeter(skeleton, data, traced_on, machine.device_type, compiled, caches_traces)
         self.traces = always_traces or not self._is_tiny(meter)
-        self.workload = cache(meter.traced if self.traces else meter.guessed)
+        self.workload: Callable[[int], Workload] = cache(meter.traced if self.traces else meter.guessed)
         self.workload(self._micro_batch_sizes()[0])  # now, so that what tracing imports is part of the base
 
         needs = [examples.needs() for examples in data.splits.values()]
@@ -132,13 +142,12 @@ class Planner:
             device_type=machine.device_type,
             sharding=rules,
             units=skeleton.unit_bytes(rules),
-            base_bytes=self._base_bytes(traced_on),
+            base_bytes=self._base_bytes(),
             preparing_bytes=max(preparing),
             sampling_bytes=max(each.sampling_bytes for each in needs),
             kept_bytes=max(each.kept_bytes for each in needs),
             built_bytes=skeleton.task.built_bytes,
-            flops_per_token=self._flops_per_token,
-            compiled_on_gpu=compiled,
+            timer=StepTimer(speeds, shape, machine.per_host, self._flops_per_token, compiled),
         )
 
     def _check_counts(self) -> None:
@@ -159,7 +168,7 @@ class Planner:
             raise UserError(
                 "model.quantize: only frozen matrices are held in 4 bits, and the model has none; add model.lora={}"
             )
-        if exported := quantized.intersection(skeleton.task.exported_names(skeleton.model)):
+        if exported := quantized & skeleton.exported_names:
             raise UserError(
                 f"model.quantize: {min(exported).rpartition('.')[0]} is frozen, but would be exported with the weights "
                 "that are trained; add model.lora={}, or leave model.quantize out"
@@ -172,11 +181,10 @@ class Planner:
         footprints = meter.guessed(self._micro_batch_sizes()[0]).training
         return all(sum(peak) < 128 * MIB for each in footprints for peak in each.phase_peaks(0))
 
-    def _base_bytes(self, traced_on: torch.device) -> int:
+    def _base_bytes(self) -> int:
         is_distributed = self.machine.processes > 1
         if self.machine.device_type == "cuda":
-            extras = [(_NCCL_BYTES, is_distributed), (_UNTRACED_GPU_BYTES, traced_on.type == "cpu")]
-            return _GPU_BYTES + sum(size for size, applies in extras if applies)
+            return _GPU_BYTES + (_NCCL_BYTES if is_distributed else 0)
         trim_heap()
         total = resident_bytes() + _WORKING_BYTES + (_DISTRIBUTED_BYTES if is_distributed else 0)
         tuning = cpu.matmul_tuning("cpu", self.precision, self._flops_per_token)
@@ -186,6 +194,11 @@ class Planner:
     def checkpoint_bytes(self) -> int:
         """One process's part of a checkpoint."""
         return sum(unit.saved_weights + unit.optimizer for unit in self.memory.units)
+
+    @property
+    def whole_checkpoint_bytes(self) -> int:
+        units = self.skeleton.unit_bytes(replace(self.memory.sharding, layout=Layout()))
+        return sum(unit.saved_weights + unit.optimizer for unit in units)
 
     # The values that the config allows for each setting, fastest first.
 
@@ -207,6 +220,7 @@ class Planner:
         count = self.blocks if asked is True else int(asked)
         return range(count, count + 1)
 
+    @cached_property
     def _offloads(self) -> list[tuple[Tier, int]]:
         memory, all_parts = self.config.memory, 2 * self.units
         if memory.offload == "none":
@@ -227,7 +241,7 @@ class Planner:
         return (
             self.config.runtime.micro_batch_tokens in ("auto", choice.micro_batch_tokens)
             and choice.recompute in self._recompute_counts()
-            and (choice.offload, choice.offload_parts) in self._offloads()
+            and (choice.offload, choice.offload_parts) in self._offloads
         )
 
     # The search. `extra` is memory that is needed beside the estimate.
@@ -243,37 +257,56 @@ class Planner:
         return estimate.smallest_cap + extra <= self.limit and fits_host
 
     def fastest_choice(self) -> MemoryChoice:
-        return MemoryChoice(self._micro_batch_sizes()[0], self._recompute_counts()[0], *self._offloads()[0])
+        return MemoryChoice(self._micro_batch_sizes()[0], self._recompute_counts()[0], *self._offloads[0])
 
-    def smallest(self) -> Estimate:
+    def smallest(self, offloads: Sequence[tuple[Tier, int]] = ()) -> Estimate:
         tokens, recompute = min(self._micro_batch_sizes()), self._recompute_counts()[-1]
-        estimates = [self.estimate(MemoryChoice(tokens, recompute, *offload)) for offload in self._offloads()]
+        estimates = [self.estimate(MemoryChoice(tokens, recompute, *offload)) for offload in offloads or self._offloads]
         return min(estimates, key=lambda estimate: estimate.peak_bytes)
 
-    def _fastest_that_fits(self, extra: int) -> Estimate | None:
+    def fits(self, estimate: Estimate) -> bool:
+        return self._fits(estimate, extra=0)
+
+    def without_offload(self) -> tuple[Estimate, bool]:
+        """The fastest such choice and True, or the smallest and False."""
+        offloads = self._offloads[:1]
+        found = self._fastest_that_fits(0, offloads)
+        return found or self.smallest(offloads), found is not None
+
+    def _fastest_that_fits(self, extra: int, offloads: Sequence[tuple[Tier, int]]) -> Estimate | None:
         fastest = self.estimate(self.fastest_choice())
         if self._fits(fastest, extra):
             return fastest
-        smallest = self.smallest()
+        smallest = self.smallest(offloads)
         if smallest.smallest_cap + extra > self.limit:
             return None
-        found = [smallest] if self._fits(smallest, extra) else []
+        best = smallest if self._fits(smallest, extra) else None
+        larger = None
         for tokens in self._micro_batch_sizes():
-            at_best = self.estimate(fastest.choice._replace(micro_batch_tokens=tokens))
-            if any(each.step_seconds < at_best.step_seconds for each in found):
+            at_best, workload = fastest.choice._replace(micro_batch_tokens=tokens), self.workload(tokens)
+            if best is not None and best.step_seconds < self.memory.step_seconds(at_best, workload):
                 break  # smaller micro-batches are slower, even without recomputation or offload
-            for tier, parts in self._offloads():
-                if (estimate := self._least_recomputation(tokens, tier, parts, extra)) is not None:
-                    found.append(estimate)
-        return min(found, key=lambda each: (each.step_seconds, -each.choice.micro_batch_tokens), default=None)
+            if larger is None or not workload.is_like(larger):  # a smaller limit may cut the same micro-batches
+                found = self._least_recomputations(tokens, offloads, extra)
+                best = min(filter(None, [best, *found]), key=_time_then_size, default=None)
+            larger = workload
+        return best
 
-    def _least_recomputation(self, tokens: int, tier: Tier, parts: int, extra: int) -> Estimate | None:
-        def estimate(recompute: int) -> Estimate:
-            return self.estimate(MemoryChoice(tokens, recompute, tier, parts))
+    def _least_recomputations(
+        self, tokens: int, offloads: Sequence[tuple[Tier, int]], extra: int
+    ) -> Iterator[Estimate]:
+        """For each offload that lets fewer blocks be recomputed than a smaller one to its tier does."""
+        counts: dict[Tier, range] = {}
+        for tier, parts in offloads:
 
-        counts = self._recompute_counts()
-        first_fitting = bisect_left(counts, True, key=lambda count: self._fits(estimate(count), extra))
-        return estimate(counts[first_fitting]) if first_fitting < len(counts) else None
+            def fits(count: int, tier: Tier = tier, parts: int = parts) -> bool:
+                return self._fits(self.estimate(MemoryChoice(tokens, count, tier, parts)), extra)
+
+            fewer = counts.get(tier, counts.get("none", self._recompute_counts()))
+            if fewer and fits(fewer[-1]):
+                position = bisect_left(fewer, True, key=fits)
+                counts[tier] = fewer[:position]
+                yield self.estimate(MemoryChoice(tokens, fewer[position], tier, parts))
 
     def forecast(self, earlier: MemoryChoice | None = None) -> Forecast:
         """What an earlier attempt chose is kept, if the config allows it and it fits."""
@@ -285,7 +318,11 @@ class Planner:
         if compiler_bytes and self.config.runtime.compile == "auto" and not self._fits(preferred, compiler_bytes):
             compiles, compiler_bytes = False, 0
 
-        found = preferred if self._fits(preferred, compiler_bytes) else self._fastest_that_fits(compiler_bytes)
+        found = (
+            preferred
+            if self._fits(preferred, compiler_bytes)
+            else self._fastest_that_fits(compiler_bytes, self._offloads)
+        )
         if earlier is not None and found is not None and found.choice != earlier:
             log.warning("What `auto` chose before doesn't fit now, so it has chosen anew.")
         estimate = found or self.smallest()
@@ -359,17 +396,23 @@ class Planner:
         )
 
     def _fewest_processes(self) -> int | None:
-        choice, group = self.smallest().choice, self.config.parallel.sequence
+        choice, group = self.smallest().choice, math.lcm(self.layout.sequence * self.layout.tensor, self.layout.experts)
         workload = self.workload(choice.micro_batch_tokens)
 
         def fits(processes: int) -> bool:
-            rules = replace(self.memory.sharding, layout=Layout(processes, processes, group, stage=3))
+            rules = replace(
+                self.memory.sharding, layout=replace(self.layout, processes=processes, shards=processes, stage=3)
+            )
             memory = replace(self.memory, sharding=rules, units=self.skeleton.unit_bytes(rules))
             return sum(memory.breakdown(choice, workload)) <= (1 - _MARGIN) * self.limit
 
         counts = range(max(2 * group, self.machine.processes), _MAX_PROCESSES + 1, group)
         first_fitting = bisect_left(counts, True, key=fits)
         return counts[first_fitting] if first_fitting < len(counts) else None
+
+
+def _time_then_size(estimate: Estimate) -> tuple[float, int]:
+    return estimate.step_seconds, -estimate.choice.micro_batch_tokens
 
 
 def unchecked_forecast(task: Task, config: TaskConfig, data: RunData, machine: Machine) -> Forecast:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 
 from isotrain.config.sections import TaskConfig
 from isotrain.engine.build import Builder, GroupT
+from isotrain.engine.exporting import exported_bytes, scratch_bytes
 from isotrain.engine.placement import stored_dtype
 from isotrain.engine.update import state_names
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.sharding import ShardingRules
-from isotrain.parallel.shards import WHOLE, padded_shard_elements, split_shape
+from isotrain.parallel.shards import WHOLE, Split, padded_shard_elements, split_shape
 from isotrain.task import Task, update_rule_of
 from isotrain.weights.quantized import parameter_count, quantize_weight
+from isotrain.weights.submodel import Submodel
 from isotrain.weights.units import Unit, unit_parameters
 
 
@@ -30,21 +33,43 @@ class UnitBytes(NamedTuple):
     optimizer: int
     #: The weights among them that a checkpoint holds.
     saved_weights: int
-    #: Unsharded: the weights as they are gathered, their gradients in fp32, and the largest tensor in fp32.
+    #: Unsharded, but split: the weights as they are gathered, what of that other ranks send, and gradients in fp32.
     gathered: int
+    received: int
     whole_gradients: int
+    #: In fp32: a rank's part of the largest tensor, and the whole of the largest that is exported.
     largest: int
+    largest_exported: int
+    #: The largest quantised weight as a matmul takes it: one matrix, and all of a rank's experts.
+    dequantized_matrix: int
+    dequantized_stack: int
+
+
+class _Weight(NamedTuple):
+    """All that a parameter's sizes follow from, so that those of blocks which are alike are worked out once."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    split: Split
+    is_trained: bool
+    is_saved: bool
+    is_exported: bool
+    state_count: int
+    #: Whether it has the codes of a quantised weight: a row for each expert, or else flat.
+    is_codes: bool
 
 
 class Skeleton(Builder):
     def __init__(self, task: Task, config: TaskConfig, rules: ShardingRules) -> None:
         # A copy, since a user's task may keep what it has built, and the forecast takes that apart.
         super().__init__(copy.copy(task), config, rules)
-        # For each unit. They are kept here, since tracing puts others into the model.
-        self._parameters: list[dict[nn.Parameter, str]] = []
         with quiet():
             self.build()
-        #: Of the whole model.
+        # Noted now, since tracing puts other parameters into the model.
+        self.exported_names = set(_exported_names(self.task, self.model))
+        self._weights = [tuple(self._describe(*each) for each in unit_parameters(unit).items()) for unit in self.units]
+        self.exported_bytes = exported_bytes(self.task, self.model) if self.exported_names else 0
+        self.scratch_bytes = scratch_bytes(self.task, self.model, rules.layout.processes) if self.exported_names else 0
         self.parameter_count = parameter_count(self.model)
         self.trained_count = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
@@ -60,38 +85,70 @@ class Skeleton(Builder):
 
     def place_and_shard(self, unit: Unit) -> None:
         """The tensors stay whole. `unit_bytes` works out their shards, for any layout."""
-        self._parameters.append(unit_parameters(unit))
-        for parameter in self._parameters[-1]:
+        for parameter in unit_parameters(unit):
             parameter.data = parameter.data.to(stored_dtype(parameter, self.rules.compute_dtype))
 
+    def _describe(self, parameter: nn.Parameter, name: str) -> _Weight:
+        shape, split, kind = parameter.shape, self.splits.get(name, WHOLE), None
+        if name in self.quantized_names:
+            # They are this layout's part. As rows of a whole, they have a size on any layout.
+            original, _, kind = name.rpartition("_")
+            if split.axis is not None and self.splits.get(original, WHOLE).dim is not None:
+                degree = self.rules.layout.weight_axes(split.axis)[split.axis]
+                shape, split = torch.Size([degree * shape[0], *shape[1:]]), split._replace(dim=0)
+        states = 0
+        if parameter.requires_grad:
+            states = len(state_names(update_rule_of(self.task, self.config, name, parameter), self.config))
+        is_saved = self.is_saved(name, parameter)
+        return _Weight(
+            shape,
+            parameter.dtype,
+            split,
+            parameter.requires_grad,
+            is_saved,
+            name in self.exported_names,
+            states,
+            kind == "codes",
+        )
+
     def unit_bytes(self, rules: ShardingRules) -> list[UnitBytes]:
-        """The blocks, and last the root."""
-        *blocks, root = self._parameters
-        return [*(self._unit_bytes(each, rules, False) for each in blocks), self._unit_bytes(root, rules, is_root=True)]
-
-    def _unit_bytes(self, parameters: dict[nn.Parameter, str], rules: ShardingRules, is_root: bool) -> UnitBytes:
-        weights = gradients = optimizer = saved = gathered = whole_gradients = largest = 0
-        for parameter, name in parameters.items():
-            split = self.splits.get(name, WHOLE)
-            shard = padded_shard_elements(parameter.shape, rules.layout, split)
-            own = split_shape(parameter.shape, rules.layout, split).numel()
-            weights += shard * parameter.itemsize
-            gathered += own * gathered_dtype(parameter, rules, is_root).itemsize
-            largest = max(largest, 4 * parameter.numel())
-            if self.is_saved(name, parameter):
-                saved += shard * parameter.itemsize
-            if parameter.requires_grad:
-                rule = update_rule_of(self.task, self.config, name, parameter)
-                gradients += 4 * shard
-                optimizer += 4 * shard * len(state_names(rule, self.config))
-                whole_gradients += 4 * own
-        return UnitBytes(weights, gradients, optimizer, saved, gathered, whole_gradients, largest)
+        """The blocks, and last the root. `rules` may have another layout, which splits along no other axes."""
+        *blocks, root = self._weights
+        sizes = {block: _unit_bytes(block, rules, is_root=False) for block in set(blocks)}
+        return [*(sizes[block] for block in blocks), _unit_bytes(root, rules, is_root=True)]
 
 
-def gathered_dtype(parameter: Tensor, rules: ShardingRules, is_root: bool) -> torch.dtype:
-    """The type in which a forward pass finds the parameter."""
+def _unit_bytes(unit: Sequence[_Weight], rules: ShardingRules, is_root: bool) -> UnitBytes:
+    sums, largest = Counter[str](), Counter[str]()
+    for weight in unit:
+        shard = padded_shard_elements(weight.shape, rules.layout, weight.split)
+        own = split_shape(weight.shape, rules.layout, weight.split).numel()
+        gathered_size = gathered_dtype(weight.dtype, rules, is_root).itemsize
+        sums.update(weights=shard * weight.dtype.itemsize, gathered=own * gathered_size)
+        sums.update(received=(own - shard) * gathered_size)
+        if weight.is_saved:
+            sums.update(saved_weights=shard * weight.dtype.itemsize)
+        if weight.is_trained:
+            sums.update(gradients=4 * shard, optimizer=4 * shard * weight.state_count, whole_gradients=4 * own)
+        largest |= Counter(largest=4 * own)
+        if weight.is_exported:
+            largest |= Counter(largest_exported=4 * weight.shape.numel())
+        if weight.is_codes:
+            stack = 2 * own * rules.compute_dtype.itemsize  # two values in a byte
+            one = stack if len(weight.shape) == 1 else 2 * weight.shape[1] * rules.compute_dtype.itemsize
+            largest |= Counter(dequantized_matrix=one, dequantized_stack=stack)
+    return UnitBytes(*((sums + largest)[name] for name in UnitBytes._fields))
+
+
+def _exported_names(task: Task, model: nn.Module) -> list[str]:
+    is_reference = isinstance(model, Submodel) and model.inference_only
+    return [] if is_reference else task.exported_names(model)
+
+
+def gathered_dtype(stored: torch.dtype, rules: ShardingRules, is_root: bool) -> torch.dtype:
+    """The type in which a forward pass finds a parameter."""
     dtype = rules.gather_dtype(is_root)
-    return dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
+    return dtype if dtype is not None and stored.is_floating_point else stored
 
 
 class _LoneGroup(SequenceGroup):

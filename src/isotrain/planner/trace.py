@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -54,12 +54,19 @@ class Footprint:
 
     def phase_peaks(self, recomputed: int) -> list[BytesPair]:
         """The peak of each phase, if the first `recomputed` blocks use gradient checkpointing."""
-        held = last_block = bytes_pair()
-        for name in self.saved:
-            is_recomputed = self.numbers[name] < recomputed
-            held = held + (self.outputs[name] if is_recomputed else self.saved[name])
-            last_block = bytes_pair() if is_recomputed else self.saved[name]
+        numbers, saved, outputs = self._by_block
+        is_recomputed = numbers < recomputed
+        held = np.where(is_recomputed[:, None], outputs, saved).sum(0)
+        last_block = saved[-1] if len(numbers) and not is_recomputed[-1] else bytes_pair()
         return [self.after_blocks_forward + held, self.in_block + held - last_block, self.after_blocks_backward]
+
+    @cached_property
+    def _by_block(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """As arrays, in the order of the calls. A search asks for the peaks thousands of times."""
+        saved, outputs = (
+            np.reshape([each[name] for name in self.saved], (-1, 2)) for each in (self.saved, self.outputs)
+        )
+        return np.array([self.numbers[name] for name in self.saved]), saved, outputs
 
 
 class Tracer(TorchDispatchMode):

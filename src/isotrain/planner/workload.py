@@ -1,5 +1,6 @@
 """What the data asks of memory: a run's heaviest micro-batches, each traced through the skeleton."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from isotrain.caching import cache_folder, content_key
 from isotrain.data.examples import Draw, Examples
-from isotrain.data.feed import BatchSplitter
+from isotrain.data.feed import BatchSplitter, balance
 from isotrain.data.run_data import RunData
 from isotrain.engine.modes import autocast, set_training
 from isotrain.errors import UserError, brief
@@ -23,12 +24,15 @@ from isotrain.randomness.keys import seeded
 from isotrain.randomness.masks import sample_keys
 from isotrain.task import Task, evaluates_whole_set
 from isotrain.terminal import log
+from isotrain.tracing import tracing_for
 
 # A run of up to this many samples has its real micro-batches listed. A longer one is planned for the worst possible.
 _SAMPLES_LISTED = 2048
 
 #: (examples, a micro-batch's draws, whether it has a backward pass) -> what it holds
 Measure = Callable[[Examples, Sequence[Draw], bool], Footprint]
+#: The size and the index of each example that may share a micro-batch with the others, the longest first.
+Bucket = list[tuple[int, int]]
 
 
 class Workload(NamedTuple):
@@ -37,24 +41,42 @@ class Workload(NamedTuple):
     training: list[Footprint]
     validation: list[Footprint]
     batch_bytes: int
-    #: In a typical step, on one rank.
+    #: In a typical step, on the busiest rank.
     micro_batches: int
     tokens: int
     #: Beside the model, while a step's replies are generated.
     generation_bytes: int = 0
 
+    def is_like(self, other: "Workload") -> bool:
+        """Whether it takes the same memory. Footprints of the same micro-batch are the same object."""
+        footprints = [list(map(id, [*each.training, *each.validation])) for each in (self, other)]
+        return footprints[0] == footprints[1] and self.generation_bytes == other.generation_bytes
+
+
+class Shares(NamedTuple):
+    """Of a typical step, on the busiest rank."""
+
+    micro_batches: int
+    tokens: int
+    #: The tokens of its largest micro-batch, or of the run's longest sample.
+    largest: int
+
 
 class WorkloadMeter:
-    def __init__(self, skeleton: Skeleton, data: RunData, device: torch.device, compiled: bool, cached: bool) -> None:
+    def __init__(
+        self, skeleton: Skeleton, data: RunData, device: torch.device, planned_for: str, compiled: bool, cached: bool
+    ) -> None:
         """Passes are traced as they would run on `device`: a GPU has other kernels, and other rules for autocast.
+        A CPU stands in for a GPU that the run is `planned_for`, and that isn't here.
 
         With `cached`, traces are kept on disk, which is only safe if all of the task's code is isotrain's.
         """
         self._skeleton, self._data, self._device = skeleton, data, device
-        self._compiled, self._cached = compiled, cached
+        self._planned_for, self._compiled, self._cached = planned_for, compiled, cached
         self._task, self._model, self._rules = skeleton.task, skeleton.model, skeleton.rules
         #: For a task that makes each step's examples: one step's, at their largest.
         self._made = self._task.largest_step_examples(data.training)
+        self._known_buckets: dict[int, list[Bucket]] = {}
         self._traces: dict[object, Footprint] = {}
         if self._made is None and type(self._task).step_examples is not Task.step_examples:
             log.warning(
@@ -67,7 +89,7 @@ class WorkloadMeter:
         architectures = {id(each.config): each.config for each in modules if hasattr(each, "config")}
         sizes = self._skeleton.unit_bytes(self._rules)
         described = [self._skeleton.config.model, self._model, *architectures.values(), sizes, self._rules]
-        device_name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
+        device_name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else self._planned_for
         return content_key(code_identity(map(type, modules)), device_name, self._compiled, list(map(repr, described)))
 
     def traced(self, micro_batch_tokens: int) -> Workload:
@@ -97,18 +119,33 @@ class WorkloadMeter:
         if validation is not None and not evaluates_whole_set(self._task):
             # Without a backward pass, only a much larger micro-batch can set the peak.
             most_tokens = max(sum(map(training.size, draws)) for draws in heavy)
-            for draws in _heaviest(_worst_cases(validation, splitter, len(validation)), validation):
+            for draws in _heaviest(_worst_cases(self._buckets(validation), splitter, len(validation)), validation):
                 if sum(map(validation.size, draws)) > 1.25 * most_tokens:
                     validation_footprints.append(measure(validation, draws, False))
-        typical = splitter.split(training, self._draws(1))
+        typical = self.shares(micro_batch_tokens, layout.data, layout.sequence)
         return Workload(
             training=training_footprints,
             validation=validation_footprints,
             batch_bytes=2 * batch_bytes,  # the next one is being loaded
-            micro_batches=len(typical.micro_batches),
-            tokens=sum(typical.sizes) // (layout.data * layout.sequence),
+            micro_batches=typical.micro_batches,
+            tokens=typical.tokens,
             generation_bytes=self._generation_bytes(micro_batch_tokens),
         )
+
+    def shares(self, micro_batch_tokens: int, data_ranks: int, sequence: int) -> Shares:
+        sizes, longest = self._sizes
+        splitter = BatchSplitter(micro_batch_tokens * sequence, self._task.samples_per_pass(self._model))
+        busiest = [sizes[position] for position in balance(sizes, data_ranks)[0]]
+        micro_batches = [sum(busiest[position] for position in group) for group in splitter.cut(busiest)]
+        return Shares(len(micro_batches), sum(busiest) // sequence, math.ceil(max(*micro_batches, longest) / sequence))
+
+    @cached_property
+    def _sizes(self) -> tuple[list[int], int]:
+        """Of the first step's samples, and of the longest among those that are listed."""
+        examples = self._made or self._data.training
+        steps = 1 if self._made else min(self._data.steps, math.ceil(_SAMPLES_LISTED / self._data.order.batch_size))
+        sizes = [[examples.size(draw) for draw in self._draws(step)] for step in range(1, steps + 1)]
+        return sizes[0], max(map(max, sizes))
 
     def _generation_bytes(self, micro_batch_tokens: int) -> int:
         dtype, ranks = self._rules.compute_dtype, self._rules.layout.processes // self._rules.layout.tensor
@@ -117,6 +154,15 @@ class WorkloadMeter:
             # Autocast then keeps its copies of the trained weights from one token to the next.
             own += sum(unit.gradients for unit in self._skeleton.unit_bytes(self._rules)) // 2
         return own
+
+    def _buckets(self, examples: Examples) -> list[Bucket]:
+        if id(examples) not in self._known_buckets:
+            buckets: dict[object, Bucket] = {}
+            for index in range(len(examples)):
+                draw = Draw(index, 0)
+                buckets.setdefault(examples.bucket(draw), []).append((examples.size(draw), index))
+            self._known_buckets[id(examples)] = [sorted(members, reverse=True) for members in buckets.values()]
+        return self._known_buckets[id(examples)]
 
     def _heaviest_in_training(self, splitter: BatchSplitter) -> list[list[Draw]]:
         """Of made-up examples, each bucket is a worst case of its own."""
@@ -135,7 +181,7 @@ class WorkloadMeter:
     def _micro_batches(self, splitter: BatchSplitter) -> Iterator[list[Draw]]:
         examples, order = self._made or self._data.training, self._data.order
         if self._made is None and self._data.steps * order.batch_size > _SAMPLES_LISTED:
-            yield from _worst_cases(examples, splitter, order.batch_size)
+            yield from _worst_cases(self._buckets(examples), splitter, order.batch_size)
             return
         steps = self._data.steps if self._made is None else 1
         for step in range(1, steps + 1):
@@ -163,7 +209,7 @@ class WorkloadMeter:
 
         def form_of(name: str, parameter: Tensor) -> tuple[torch.Size, torch.dtype]:
             shape = split_shape(parameter.shape, self._rules.layout, self._skeleton.splits.get(name, WHOLE))
-            return shape, gathered_dtype(parameter, self._rules, is_root=not name.startswith(prefixes))
+            return shape, gathered_dtype(parameter.dtype, self._rules, is_root=not name.startswith(prefixes))
 
         return Tracer(self._model, blocks, form_of, self._device, self._compiled)
 
@@ -179,7 +225,7 @@ class WorkloadMeter:
                 with torch.set_grad_enabled(backward):
                     return self._model(batch)["loss"]
 
-        with seeded(0), quiet():
+        with seeded(0), quiet(), tracing_for(self._planned_for):
             return tracer.trace(forward)
 
     def _guess(self, examples: Examples, draws: Sequence[Draw], backward: bool) -> Footprint:
@@ -187,16 +233,11 @@ class WorkloadMeter:
         return guess_footprint(self._model, self._skeleton.blocks, tokens, self._rules.compute_dtype.itemsize)
 
 
-def _worst_cases(examples: Examples, splitter: BatchSplitter, batch_size: int) -> Iterator[list[Draw]]:
+def _worst_cases(buckets: list[Bucket], splitter: BatchSplitter, batch_size: int) -> Iterator[list[Draw]]:
     """For each bucket: the longest sample alone, and a full micro-batch of the longest samples that fit."""
     for_other_ranks = min(splitter.data_ranks, batch_size) - 1
     max_samples = min(batch_size - for_other_ranks, splitter.max_samples or batch_size)
-    buckets: dict[object, list[tuple[int, int]]] = {}
-    for index in range(len(examples)):
-        draw = Draw(index, 0)
-        buckets.setdefault(examples.bucket(draw), []).append((examples.size(draw), index))
-    for members in buckets.values():
-        members.sort(reverse=True)
+    for members in buckets:
         longest_size, longest_index = members[0]
         yield [Draw(longest_index, 0)]
         # Ranks get about equal shares, which differ by less than a sample.
@@ -204,7 +245,9 @@ def _worst_cases(examples: Examples, splitter: BatchSplitter, batch_size: int) -
         room = min(splitter.max_tokens, step_tokens // splitter.data_ranks + longest_size)
         chosen: list[Draw] = []
         for size, index in members:
-            if size <= room and len(chosen) < max_samples:
+            if len(chosen) == max_samples or room < members[-1][0]:
+                break
+            if size <= room:
                 room -= size
                 chosen.append(Draw(index, 0))
         if chosen:
