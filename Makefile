@@ -51,6 +51,8 @@ benchmark: install .venv-peers/installed
 	$(BIN)/python benchmarks/post_training.py $(DATA)/text/preferences/train.jsonl --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/rl.py $(DATA)/text/preferences/train.jsonl --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/sharded_memory.py
+	$(BIN)/python benchmarks/qlora_learning.py $(DATA)/text/summaries --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/large_models.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/speech_speed.py $(DATA)/speech/digits/train.jsonl $(DATA)/speech/sentences/train.jsonl
 	$(BIN)/python benchmarks/memory_cap.py $(DATA)/text/summaries/train.jsonl

@@ -26,6 +26,10 @@ def cases(data: Path, wan: Path) -> dict[str, dict[str, str]]:
     dit = f"{video} model.name=DiT-B/4 train.batch_size=4 data.buckets=[{{size:32,frames:4}}]"
     small = "task=text model.type=llama model.overrides={hidden_size:256,intermediate_size:688,num_hidden_layers:4"
     small += ",num_attention_heads:4} data.train={random_tokens:128,rows:100000} train.steps=2"
+    qlora = f"{smol} model.lora.rank=8 model.quantize=nf4"
+    experts = "task=text model.type=qwen3_moe model.overrides={hidden_size:512,moe_intermediate_size:384,num_experts:32"
+    experts += ",num_experts_per_tok:4,num_hidden_layers:6,num_attention_heads:8,vocab_size:8000}"
+    experts += " data.train.random_tokens=256 train.batch_size=8"
     return {
         "calibration": {
             "SmolLM2": smol,
@@ -49,6 +53,14 @@ def cases(data: Path, wan: Path) -> dict[str, dict[str, str]]:
             "Wan, a small random one": f"task=video model.name={wan} {clips} data.buckets=[{{size:64,frames:9}}]",
             "DiT-B/4, recomputed": f"{dit} memory.recompute=true",
             "DiT-B/4, 1.2 GiB": f"{dit} memory.cap=1.2GiB",
+        },
+        "large": {
+            "SmolLM2, QLoRA": qlora,
+            "SmolLM2, QLoRA, 2 processes, stage 3": f"{qlora} parallel.zero=3 --nproc 2",
+            "SmolLM2, tensor group of 3": f"{smol} parallel.tensor=3 --nproc 3",
+            "A mixture of 120M": experts,
+            "The same, expert group of 4": f"{experts} parallel.experts=4 --nproc 4",
+            "The same, groups of 2 and 2": f"{experts} parallel={{zero:3,experts:2,tensor:2}} --nproc 4",
         },
         "growth": {
             "batch 16, 2 steps": f"{small} train.batch_size=16 data.validation={{random_tokens:128,rows:16}}",

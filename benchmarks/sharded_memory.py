@@ -54,11 +54,11 @@ def rank_main(overrides: list[str]) -> None:
     os._exit(0)
 
 
-def measure(processes: int, *overrides: str) -> dict[str, float]:
+def measure(processes: int, *overrides: str, script: str = __file__) -> dict[str, float]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
     # Freed memory goes straight back to the system, so the resident set is what is held.
     environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "GLOO_SOCKET_IFNAME": "lo"}
-    output = output_of([*torchrun, __file__, *overrides], environment)
+    output = output_of([*torchrun, script, *overrides], environment)
     return {name: size / 2**20 for name, size in json.loads(output.splitlines()[-1]).items()}
 
 

@@ -49,11 +49,13 @@ def cases(data: Path, scratch: Path) -> dict[str, Case]:
     smol, summaries = {"name": MODEL}, "text/summaries/train.jsonl"
     trainer = [*micro("trainer", 1, 2, 4), *micro("trainer --compile", 1, 2), *micro("trainer --compile-blocks", 1, 2)]
     trl = [*micro("trl", 1, 2), "trl --padding-free --micro 4"]
+    adapter = {"lora": {"adapter": str(scratch / "adapter")}}
     small_buckets = 'deepspeed --zero 2 --zero-options {"reduce_bucket_size":2e7,"contiguous_gradients":false}'
     stdit3 = {"name": sized("STDiT3-S/2", "STDiT3-T/2"), "text_encoder": T5, "diffusion": {"caption_drop": 0}}
     return {
         "summaries": Case(work(smol, summaries), trainer + trl + micro("deepspeed --zero 0", 1, 2)),
-        "lora": Case(work(smol | {"lora": {"adapter": str(scratch / "adapter")}}, summaries), trainer + trl),
+        "lora": Case(work(smol | adapter, summaries), trainer + trl),
+        "qlora": Case(work(smol | adapter | {"quantize": "nf4"}, summaries), trainer + trl),
         "gpt2": Case(work({"name": "openai-community/gpt2"}, summaries), trainer, has_dropout=True),
         "blocks": Case(
             work(smol, "text/plain/tinyshakespeare.txt", 2, max_length=512),
@@ -196,7 +198,7 @@ def main() -> None:
         for name, case in cases(options.data.absolute(), Path(scratch)).items():
             if name not in (options.cases or [name]):
                 continue
-            if name == "lora":
+            if "lora" in name:
                 write_adapter(Path(scratch, "adapter"))
             candidates = options.settings or case.peers
             searches = len(candidates) > 1 or options.search_only

@@ -13,6 +13,7 @@ from measure import tune_peer
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    BitsAndBytesConfig,
     GradientCheckpointingLayer,
     Trainer,
     TrainerCallback,
@@ -23,9 +24,9 @@ ON_GPU = torch.cuda.is_available()
 PREPARED_STEPS = 100 if ON_GPU else 12
 
 
-def read_samples(work: dict, tokenizer) -> list[dict]:
+def read_samples(work: dict, tokenizer, split: str = "train") -> list[dict]:
     """Each step's samples, sorted by length within the step: that keeps the losses and saves the most padding."""
-    path, batch = Path(work["data"]["train"]), work["train"]["batch_size"]
+    path, batch = Path(work["data"][split]), work["train"]["batch_size"]
     if path.suffix == ".txt":
         length = work["data"]["max_length"]
         ids = tokenizer(path.read_text()[: 5 * PREPARED_STEPS * batch * length], verbose=False)["input_ids"]
@@ -143,6 +144,21 @@ def run_deepspeed(model, tokenizer, samples, options, clock) -> None:
         clock.tick(total.item())
 
 
+@torch.no_grad()
+def log_validation_loss(model, samples: list[dict], folder: Path) -> None:
+    """In training mode, which here has no dropout. In the other, bitsandbytes computes in bf16 on some CPUs."""
+    if not samples:
+        return
+    total = targets = 0
+    for sample in samples:
+        count = sum(label != -100 for label in sample["labels"][1:])
+        batch = {name: tensor.to(model.device) for name, tensor in collate([sample]).items()}
+        total, targets = total + count * model.train()(**batch).loss.item(), targets + count
+    folder.mkdir(exist_ok=True)
+    with (folder / "metrics.jsonl").open("a") as file:
+        print(json.dumps({"val_loss": total / targets}), file=file)
+
+
 def main() -> None:
     peers = {"trainer": run_trainer, "trl": run_trl, "deepspeed": run_deepspeed}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -162,6 +178,9 @@ def main() -> None:
     name, overrides = work["model"]["name"], work["model"].get("overrides", {})
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
+    if "quantize" in work["model"]:
+        overrides["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        overrides["device_map"] = "cuda" if ON_GPU else "cpu"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False, **overrides)
     if "lora" in work["model"]:
         from peft import PeftModel
@@ -172,9 +191,12 @@ def main() -> None:
             if isinstance(block, GradientCheckpointingLayer):
                 block.compile(dynamic=True)
     samples = read_samples(work, tokenizer)
+    validation = read_samples(work, tokenizer, "validation") if "validation" in work["data"] else []
+    log_validation_loss(model, validation, options.output)
     peers[options.peer](
         model, tokenizer, samples, options, Clock([len(sample["input_ids"]) for sample in samples], options)
     )
+    log_validation_loss(model, validation, options.output)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ RUNS = {
     "memory_forecast.py . --only SmolLM2": r"\| SmolLM2 \| \d",
     "post_training.py text/preferences.jsonl --ours-only --steps 2": r"(\| (dpo|reward).* \| \d.*\n){3}",
     "rl.py text/preferences.jsonl --ours-only --steps 1": r"A step takes \d",
+    "large_models.py": r"(?s)parallel.experts=2` \| \d.*70B \| \d",
+    "qlora_learning.py text/summaries --steps 1": r"isotrain \| \d.* \| \d",
     "wan_sizes.py": r"\| tiny \| all \| 8 of 80 GiB \| \d",
     "deepspeed_parity.py --ours-only --configs 'stage 1, no scheduler'": r"the last rate is 0\.003",
     "speech_speed.py speech/digits/train.jsonl --steps 2 --batch 1 --micro 1": r"With padding, the losses differ by",

@@ -15,6 +15,7 @@ from isotrain import recipes
 from isotrain.cli import main
 from isotrain.config.fields import settings_of
 from isotrain.parallel.layout import check_layout
+from isotrain.parallel.world import join_world
 from tests.footage import read_clip
 from tests.ranks import on_ranks
 from tests.sounds import save_encoder, write_recordings
@@ -69,6 +70,7 @@ def run(folder, arguments, ranks=1):
         patch.chdir(folder)
         # The ranks are made here, so the layout is checked against their number.
         patch.setattr("isotrain.cli.ranks.check_layout", lambda settings, *_: check_layout(settings, ranks, ranks))
+        patch.setattr("isotrain.cli.ranks.join_ranks", join_world)
         patch.setattr(sys, "argv", ["isotrain", *arguments])
         main()
     assert exit.value.code == 0, arguments
@@ -106,7 +108,7 @@ def test_the_commands_of_a_page(page, tiny, footage, tmp_path, monkeypatch):
     for arguments in commands(page):
         ranks = 1
         arguments = [re.sub(r"(?<=method\.reference=).*", job["model"]["name"], each) for each in arguments]
-        if arguments[0] in ("train", "verify"):  # how ranks are launched has tests of its own
+        if arguments[0] in ("train", "verify", "generate"):  # how ranks are launched has tests of its own
             arguments += smaller.get(arguments[1], [])
             if "--nproc" in arguments:
                 del arguments[(place := arguments.index("--nproc")) : place + 2]

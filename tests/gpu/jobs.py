@@ -15,7 +15,7 @@ from tests.tiny import DROPOUT, make_rows
 
 TASKS = ["gpt2", "speech", "whisper", "stdit3", "wan"]
 #: Further models of those tasks.
-MODELS = ["llama", "lora", "gemma2", "mixtral", "wavlm", "dit", "anchored", "hybrid", "sinks"]
+MODELS = ["llama", "lora", "gemma2", "mixtral", "wavlm", "dit", "anchored", "hybrid", "sinks", "qlora"]
 SAMPLING = ["grpo", "rloo"]
 MODELS += ["dpo", "ipo", "kto", "reward", "distill", *SAMPLING]
 #: Each card with the precision that `auto` chooses on it.
@@ -49,6 +49,15 @@ class Jobs:
 
     def _lora(self, folder):
         return self._text(folder, self._tiny("qwen3"), "model.lora={rank: 3, dropout: 0.2}", "model.new_tokens=[<a>]")
+
+    def _qlora(self, folder):
+        """With experts in NF4 too, all of which take every token."""
+        model = save_tiny("qwen3_moe", folder / "base", num_experts_per_tok=4)
+        return self._text(folder, model, "model.lora={}", "model.quantize=nf4")
+
+    def _experts(self, folder):
+        model = save_tiny("qwen3_moe", folder / "base", num_experts_per_tok=4, attention_dropout=0.2)
+        return self._text(folder, model, "model.router_loss=true")
 
     def _anchored(self, folder):
         """A user's own loss, with a frozen reference."""

@@ -1,13 +1,14 @@
 """When a kernel or the compiler fails, the run says so and takes the next fastest path that is right."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import isotrain
 from isotrain.engine import compiling
-from isotrain.kernels import trust
+from isotrain.kernels import nf4, trust
 from isotrain.lm import attention_kernels
 from tests import reference
 from tests.parallel.test_layouts import layout
@@ -121,3 +122,18 @@ def test_packed_attention_is_as_accurate_as_stock_attention(name, jobs, card):
 def test_frozen_weights_have_the_checksum_that_a_cpu_finds(jobs):
     configs = [jobs("lora", f"runtime.device={device}") for device in ("cuda", "cpu")]
     assert len({start(config)[0].frozen_identity for config in configs}) == 1
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_the_kernel_of_bitsandbytes_is_used_only_if_it_is_right(factor, monkeypatch):
+    kernel = mock.Mock(side_effect=lambda *arguments: nf4._decode(*arguments) * factor)
+    monkeypatch.setattr(nf4, "_has_bitsandbytes", lambda: True)
+    monkeypatch.setattr(nf4, "_decode_by_bitsandbytes", kernel)
+    matrix = torch.randn(5, 64)
+    with mock.patch.object(trust, "_problems", {}), mock.patch.object(trust, "failures", {}):
+        on_cpu, on_gpu = (
+            nf4.dequantize(*nf4.quantize(matrix, torch.device(name)), matrix.shape, torch.float32)
+            for name in ("cpu", "cuda")
+        )
+        assert on_gpu.cpu().equal(on_cpu)
+        assert (kernel.call_count, len(trust.failures)) == ((2, 0) if factor == 1 else (1, 1))

@@ -18,6 +18,7 @@ MODELS = {
     "gpt2": [f"model={{type: gpt2, overrides: {{n_embd: {WIDTH}, n_head: 8, n_layer: 8, vocab_size: 1001}}}}"],
 }
 MODELS["lora"] = [*MODELS["llama"], "model.lora.rank=4"]
+MODELS["qlora"] = [*MODELS["lora"], "model.quantize=nf4"]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ MODELS["lora"] = [*MODELS["llama"], "model.lora.rank=4"]
         ("llama", "H100", "runtime.compile=false"),
         ("llama", "T4", "memory.recompute=5"),
         ("lora", "H100", "runtime.compile=false"),
+        ("qlora", "H100", "runtime.compile=false"),
         ("gpt2", "H100", "runtime.compile=false"),
     ],
 )

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModel
 
+from isotrain.kernels import nf4
+from isotrain.kernels.grouped_matmul import grouped_matmul
 from isotrain.lm import attention_kernels, head
 from isotrain.lm.packing import AttentionOptions, Packing
 from isotrain.lm.padded_attention import padded_attention
@@ -118,3 +120,25 @@ def test_spec_augment_masks_as_the_stock_one_does(tmp_path):
         results.append([output, network.masked_spec_embed.grad.clone()])
     assert results[0][1].any()
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_nf4_has_the_codes_and_the_values_of_a_cpu(dtype):
+    """Through bitsandbytes' kernel, if that is installed."""
+    matrix = torch.randn(301, 77, generator=torch.Generator().manual_seed(0))
+    on_cpu, on_gpu = (nf4.quantize(matrix, torch.device(name)) for name in ("cpu", "cuda"))
+    assert on_gpu.codes.cpu().equal(on_cpu.codes) and on_gpu.scales.cpu().equal(on_cpu.scales)
+    assert nf4.dequantize(*on_gpu, matrix.shape, dtype).cpu().equal(nf4.dequantize(*on_cpu, matrix.shape, dtype))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_a_grouped_matmul_with_an_empty_group(dtype, tolerance):
+    counts, generator = [5, 0, 130, 1], torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in [(136, 24), (4, 40, 24), (136, 40)]]
+    rows, matrices, grad = (x.double().requires_grad_() for x in inputs)
+    expected = torch.cat([some @ matrix.T for some, matrix in zip(rows.split(counts), matrices, strict=True)])
+    expected = expected, *torch.autograd.grad(expected, [rows, matrices], grad)
+    rows, matrices, grad = (x.cuda().requires_grad_() for x in inputs)
+    actual = grouped_matmul(rows, matrices.mT, torch.tensor(counts).cumsum(0).int().cuda())
+    actual = actual, *torch.autograd.grad(actual, [rows, matrices], grad)
+    assert max(map(error, actual, expected)) < tolerance

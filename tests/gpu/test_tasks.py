@@ -30,13 +30,13 @@ WIDE = [pytest.mark.slow] if SIMULATED else []
 # Any two settings meet in each task.
 COMPILED = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T4", "compiled") for task in TASKS]
 COMPILED += [("lora", "H100", "compiled"), ("dpo", "H100", "offloaded-compiled"), ("reward", "H100", "compiled")]
-COMPILED += [("grpo", "H100", "compiled")]
+COMPILED += [("grpo", "H100", "compiled"), ("qlora", "H100", "offloaded-compiled"), ("experts", "H100", "compiled")]
 QUICK = [("gpt2", "H100", "offloaded-compiled")]
 VARIANTS = ["ipo", "kto", "rloo"]
 CASES = [pytest.param(*case, marks=[] if case in QUICK else WIDE) for case in COMPILED]
 CASES += [pytest.param(name, "H100", "plain", marks=WIDE if name in VARIANTS else []) for name in TASKS + MODELS]
 CASES += [(task, "T4", "offloaded") for task in TASKS]
-CASES += [pytest.param(name, "T4", "offloaded", marks=WIDE) for name in ("dpo", "reward", "distill", "grpo")]
+CASES += [pytest.param(name, "T4", "offloaded", marks=WIDE) for name in ("dpo", "reward", "distill", "grpo", "qlora")]
 SHORT_RUN = "train.steps=4", "train.ema=0.5", "eval.every=4", "eval.samples=1"
 
 
@@ -141,6 +141,27 @@ def test_two_ranks(gpu, settings, jobs, card):
     configs = [jobs(name, *settings) for name in names]
     verdicts = on_ranks(2, verify_and_resume, configs, unbroken, stopped, on_gpus=True)[0]
     assert not {name: str(verdict) for name, verdict in zip(names, verdicts, strict=True) if not verdict.passed}
+    assert losses(stopped.output) == same_losses(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("size", "gpu", "settings"),
+    [
+        pytest.param(2, "H100", [], id="two_ranks"),
+        pytest.param(2, "T4", ["parallel.zero=0", *OFFLOADED], id="two_ranks-offloaded", marks=WIDE),
+        pytest.param(2, "H100", ["runtime.compile=true"], id="two_ranks-compiled", marks=WIDE),
+        pytest.param(4, "H100", ["parallel.zero=3", "parallel.sequence=2", *OFFLOADED], id="four_ranks", marks=WIDE),
+    ],
+)
+def test_tensor_and_expert_groups(size, gpu, settings, jobs, card):
+    card(gpu)
+    tensor = f"train.precision={CARDS[gpu]}", "parallel.tensor=2", *settings
+    both = *tensor, "parallel.experts=2"
+    configs = [jobs("experts", *both), jobs("qlora", *both)]
+    configs += [jobs(name, *tensor) for name in (["lora", "dpo", "grpo"] if settings or not SIMULATED else [])]
+    unbroken, stopped = (jobs("experts", *both, *SHORT_RUN) for _ in range(2))
+    verdicts = on_ranks(size, verify_and_resume, configs, unbroken, stopped, on_gpus=True)[0]
+    assert not [str(verdict) for verdict in verdicts if not verdict.passed]
     assert losses(stopped.output) == same_losses(unbroken)
 
 

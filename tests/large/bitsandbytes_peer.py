@@ -18,6 +18,15 @@ def quantize(source, target):
     save_file(results, target)
 
 
+def check_our_call_of_its_kernel():
+    """On a CPU, the same function has a kernel of its own."""
+    sys.path.append(str(Path(__file__).parents[2] / "src"))
+    from isotrain.kernels import nf4
+
+    quantized = nf4.quantize(torch.randn(37, 64), torch.device("cpu"))
+    assert nf4._decode_by_bitsandbytes(*quantized, torch.float32).equal(nf4._decode(*quantized, torch.float32))
+
+
 def load(folder, **settings):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **settings)
     return AutoModelForCausalLM.from_pretrained(

@@ -94,6 +94,7 @@ def test_the_codes_equal_bitsandbytes_bit_for_bit(tmp_path):
     matrices |= {"fp16": torch.randn(129, 67).half(), "tiny": torch.randn(3, 64) * 1e-40}
     save_file(matrices, tmp_path / "in.safetensors")
     peer("quantize", tmp_path / "in.safetensors", tmp_path / "out.safetensors")
+    peer("check_our_call_of_its_kernel")
     theirs = load_file(tmp_path / "out.safetensors")
     for name, matrix in matrices.items():
         assert all(map(torch.equal, trimmed(matrix), (theirs[f"{name}/codes"], theirs[f"{name}/scales"]))), name

@@ -45,12 +45,13 @@ def with_trained_model(overrides: Sequence[str], nproc: int | None, command: Cal
             tree[section][name] = value
     config = validate(TaskConfig, known_part(TaskConfig, tree))
 
-    def in_world() -> None:
-        from isotrain.parallel.world import World, join_world
+    on_ranks(config, nproc, lambda: command(join_ranks(config)))
 
-        command(join_world(config) if under_torchrun() else World())
 
-    on_ranks(config, nproc, in_world)
+def join_ranks(config: TaskConfig) -> "World":
+    from isotrain.parallel.world import World, join_world  # torch takes seconds to import
+
+    return join_world(config) if under_torchrun() else World()
 
 
 def is_first_rank() -> bool:
