@@ -32,7 +32,7 @@ from isotrain.terminal import log, printable
 from isotrain.weights.empty import shapes_only
 from isotrain.weights.fresh import reset_parameters
 from isotrain.weights.quantized import parameter_count
-from isotrain.weights.submodel import inference_only_names, submodel_of_parameters, submodels
+from isotrain.weights.submodel import Submodel, inference_only_names, submodel_of_parameters, submodels
 from isotrain.weights.units import repeated_layers
 
 #: What a module's `forward` returns: scalars that add up over samples, by name.
@@ -355,6 +355,11 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     def merge(self, exported: Path, folder: Path) -> None:
         """For `isotrain export --merge`: write the `exported` adapter, merged into its base, into `folder`."""
         raise UserError("--merge: the run trained no adapter, so its model is whole already")
+
+
+def exported_names(task: Task, model: nn.Module) -> list[str]:
+    """A reference that is built alone is never exported."""
+    return [] if isinstance(model, Submodel) and model.inference_only else task.exported_names(model)
 
 
 def evaluates_whole_set(task: Task) -> bool:

@@ -23,8 +23,9 @@ from isotrain.weights.quantized import quantized_weights
 from tests import reference
 from tests.footage import save_wan
 from tests.large.jobs import CUT, ROWS, stock_gradients
-from tests.running import assert_same_run, configure, engine_of, first_step, task_of, train_until
-from tests.sounds import configure_speech, save_encoder, write_recordings
+from tests.ranks import on_ranks
+from tests.running import assert_same_run, configure, engine_of, first_step, task_of, train_until, verify_each
+from tests.sounds import configure_speech, save_encoder, save_whisper, write_recordings
 from tests.tasks.post_training.test_against_trl import PYTHON
 
 CPU, IDS, NF4 = torch.device("cpu"), torch.arange(2, 30)[None], "model.quantize=nf4"
@@ -232,10 +233,44 @@ def test_a_speech_model_and_wan_train_on_quantised_blocks(models, footage, tmp_p
     assert video[0]["loss"] == pytest.approx(video[1]["loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [([], "the model has none; add model.lora"), (["model.freeze=[layers.0]"], "is frozen, but would be exported")],
-)
-def test_without_an_adapter_it_is_refused(overrides, message, models, tmp_path):
-    with pytest.raises(UserError, match=rf"model\.quantize: .*{message}"):
-        isotrain.train(configure(tmp_path, models("llama"), NF4, *overrides))
+def test_without_an_adapter_it_is_refused(models, tmp_path):
+    config = configure(tmp_path, models("llama"), "model.freeze=[layers.0]", "train.steps=1", validation=ROWS)
+    with pytest.raises(UserError, match=r"model\.quantize: .*the model has none; add model\.lora"):
+        isotrain.train(config.replace(model=config.model.replace(quantize="nf4")))
+    isotrain.train(config)
+    with pytest.raises(UserError, match=r"model\.quantize: has no effect"):
+        evaluate(Trained(Path(config.output), [NF4]))
+
+
+def test_the_original_base_can_take_the_place_of_the_quantised_one(models, tmp_path):
+    run, _ = train_adapter(tmp_path, models("llama"))
+    stock = PeftModel.from_pretrained(reference.load_stock(models("llama")), run / "model")
+    loss = reference.mean_loss(stock, reference.encode(models("llama"), ROWS)).item()
+    for checkpoint in (None, "best"):
+        assert evaluate(Trained(run, ["model.quantize=null"], checkpoint))["val_loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_router_of_linear_layers_stays_floats(models, tmp_path):
+    engine = engine_of(task_of(configure(tmp_path, models("hunyuan_v1_moe"), "model.lora={}", NF4)))
+    assert engine.quantized_names and not [name for name in engine.quantized_names if ".gate." in name]
+
+
+def test_sharded_codes_stay_bytes_in_16_bits(models, tmp_path):
+    """At the lower bound of torch, this is the test of `integer_parameters`."""
+    config = configure(tmp_path, models("llama"), "model.lora={}", NF4, "train.precision=bf16", "parallel.zero=3")
+    [verdict] = on_ranks(2, verify_each, [config])[0]
+    assert verdict.passed, str(verdict)
+
+
+@pytest.mark.slow
+def test_whisper_merges_into_its_quantised_base(tmp_path):
+    recordings = write_recordings(tmp_path / "clips")
+    model = {"name": save_whisper(tmp_path / "whisper"), "lora": {}, "quantize": "nf4"}
+    tree = {"task": "speech", "model": model, "data": {"train": recordings, "validation": recordings}}
+    summary = isotrain.train(isotrain.load_config(tree, [f"output={tmp_path / 'run'}", "train.steps=1"]))
+    export(Trained(tmp_path / "run"), tmp_path / "merged", merge=True)
+    merged, unquantised = (
+        evaluate(each) for each in (Trained(tmp_path / "merged"), Trained(tmp_path / "run", ["model.quantize=null"]))
+    )
+    trained = summary["best"]["val_loss"]
+    assert abs(merged["val_loss"] - trained) < 0.3 * abs(unquantised["val_loss"] - trained)

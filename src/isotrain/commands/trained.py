@@ -79,6 +79,7 @@ class Trained:
             with logging_for(checkpoint.config.shared.task, not self.world.is_main), self._scratch() as scratch:
                 opened = OpenedModel(self, checkpoint.config, scratch, checkpoint)
                 opened.export_checkpoint(checkpoint)
+                free_unused_models()
                 yield opened
             return
         notes = read_notes(self.run)
@@ -180,6 +181,7 @@ class OpenedModel:
         as_trained = checkpoint.config.shared
         config = config.replace(
             seed=as_trained.seed,
+            model=config.model.replace(quantize=as_trained.model.quantize),
             train=config.train.replace(precision=as_trained.train.precision),
             runtime=config.runtime.replace(device="cpu") if self.world.size == 1 else config.runtime,
         )
@@ -239,6 +241,8 @@ class OpenedModel:
         warn_of_unusable_gpu(config.runtime)
         config = self._in_native_precision(config)
         engine = self._engine(task, config)
+        if self._overridden.get("model.quantize") and not engine.quantized_names:
+            raise UserError("model.quantize: has no effect, since the run's model has no frozen base; leave it out")
         weights = task.read_export(self.folder)
         if weights is None:
             self._load_checkpoint(engine, self.checkpoint or locate(self.trained.run, "best", self.world))

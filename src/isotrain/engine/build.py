@@ -27,7 +27,7 @@ from isotrain.parallel.sharding import Sharding, ShardingRules
 from isotrain.parallel.shards import WHOLE, Split, padded_shard_elements, split_slices
 from isotrain.parallel.world import World
 from isotrain.randomness.keys import derive, seeded
-from isotrain.task import Task
+from isotrain.task import Task, exported_names
 from isotrain.weights import fresh
 from isotrain.weights.experts import is_fused_experts
 from isotrain.weights.patterns import matching
@@ -60,6 +60,7 @@ class Builder(ABC):
         split_parameters = self.parallelize()
         self.blocks = self.task.blocks(self.model)
         self.units = split_into_units(self.model, self.blocks)
+        self._exported = set(exported_names(self.task, self.model)) if self.config.model.quantize else set()
         self.prepare()
         # A unit at a time, so that no rank ever holds the whole model.
         for unit in self.units:
@@ -125,9 +126,10 @@ class Builder(ABC):
                 self.splits |= dict.fromkeys(names.values(), Split(axis)) | splits
 
     def choose_quantized(self, unit: Unit) -> list[tuple[str, str]]:
+        """An export needs its weights as floats, so those stay."""
         if self.config.model.quantize is None or unit is self.units[-1]:
             return []
-        chosen = quantizable(unit)
+        chosen = [(path, name) for path, name in quantizable(unit) if f"{path}.{name}" not in self._exported]
         self.quantized_names |= {f"{path}.{name}" for path, name in chosen}
         return chosen
 

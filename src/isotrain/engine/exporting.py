@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -21,7 +22,7 @@ from isotrain.hub.weight_files import WeightFiles
 from isotrain.memory.spill import Arena, Spill, arena_in_memory, releasing_pages
 from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.files import sees_main_folder
-from isotrain.parallel.shards import full_tensor
+from isotrain.parallel.shards import Split, full_tensor, holds_first_copy, local_slices, local_tensor
 from isotrain.task import Task
 
 #: A file takes blocks until it has this size. A model that needs only one such file is written by rank 0 alone.
@@ -158,11 +159,30 @@ def _gather(engine: Engine, by_rank: Mapping[int, Weights], scratch: Path) -> We
     world.each(reserve)  # a full disk stops all ranks together, so that they can still save
     with releasing_pages():
         for rank, weights in by_rank.items():
-            for tensor in _to_copy(weights.values()):
-                value = full_tensor(tensor)
-                if rank == world.rank and arena is not None:
-                    values[tensor] = arena.take(value.shape, _exported_dtype(tensor)).copy_(value)
+            names = {tensor: name for name, tensor in weights.items()}
+            for tensor in _to_copy(names):
+                is_kept = rank == world.rank
+                if is_kept and arena is not None:
+                    values[tensor] = arena.take(tensor.shape, _exported_dtype(tensor))
+                for rows, piece in _pieces(engine, names[tensor], tensor):
+                    if is_kept:
+                        values[tensor][rows].copy_(piece)
     return {name: values[tensor] for name, tensor in wanted.items()}
+
+
+def _pieces(engine: Engine, name: str, tensor: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    """On every rank, each with its index. A layer's experts may not fit a GPU, so they come in parts."""
+    layout, split = engine.layout, engine.splits.get(name)
+    if split is None or split != Split("experts", 0):
+        yield ..., full_tensor(tensor)
+        return
+    own, count = local_slices(tensor.shape, layout, split)[0], len(tensor) // layout.experts
+    for start in range(0, len(tensor), count):
+        piece = torch.zeros(count, *tensor.shape[1:], dtype=torch.float32, device=engine.device)
+        if holds_first_copy(layout, split) and start <= own.start < own.stop <= start + count:
+            piece[own.start - start : own.stop - start].copy_(local_tensor(tensor))
+        engine.world.all_reduce_sum(piece.view(torch.int32))  # one rank has each value, and its bits stay as they are
+        yield slice(start, start + count), piece
 
 
 def _to_copy(tensors: Collection[Tensor]) -> list[Tensor]:

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,9 +50,9 @@ class StoredWeights:
             self._files |= dict.fromkeys(file.keys(), path)
             self.plain |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
-        """That of the model's unquantised matrices."""
+        """That of the largest unquantised weight. Scales are far smaller."""
         floats = (each for each in self.plain.values() if each.is_floating_point() and each.itemsize > 1)
         return max(floats, key=Tensor.numel).dtype
 

@@ -21,12 +21,29 @@ def row_ranges(ends: Tensor) -> Iterator[tuple[int, slice]]:
 def has_grouped_kernel(rows: Tensor, sizes: Sequence[int]) -> bool:
     """torch's kernel takes bf16, in rows of whole 16 bytes."""
     suits = rows.is_cuda and rows.dtype == torch.bfloat16 and all(size % 8 == 0 for size in sizes)
-    return suits and rows.shape[0] > 0 and _has_ampere_features()
+    return suits and rows.shape[0] > 0 and _kernel_works()
 
 
 @torch.compiler.assume_constant_result
-def _has_ampere_features() -> bool:
-    return trust.has_ampere_features()
+def _kernel_works() -> bool:
+    return trust.has_ampere_features() and trust.passes("experts", _check_kernel)
+
+
+def _check_kernel() -> None:
+    """With its gradients, and a matrix that gets no rows."""
+    ends, grad = torch.tensor([5, 5, 134, 135], dtype=torch.int32).cuda(), trust.sample_values(135, 40, seed=2)
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        rows = trust.sample_values(135, 24).to(dtype).requires_grad_()
+        matrices = trust.sample_values(4, 40, 24, seed=1).to(dtype).requires_grad_()
+        output = (
+            F.grouped_mm(rows, matrices.mT, offs=ends)
+            if dtype == torch.bfloat16
+            else _one_by_one(rows, matrices.mT, ends)
+        )
+        results.append([output.detach(), *torch.autograd.grad(output, [rows, matrices], grad.to(dtype))])
+    for actual, expected in zip(*results, strict=True):
+        trust.require_close(actual, expected, 2e-2)
 
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class LanguageModel(TransformersModel):
     new_tokens: list[Name] = []
     """Special tokens to add to the tokenizer. Their embeddings start as the mean of the others."""
     router_loss: bool = False
-    """Adds the [load-balancing loss](large-models.md#expert-load) of a mixture of experts, over each whole step."""
+    """Adds a mixture's [load-balancing loss](large-models.md#expert-load). The post-training tasks refuse it."""
 
 
 class RandomTokens(SyntheticData):

@@ -28,8 +28,9 @@ class Experts:
         self.module, self._adapters, self._stock_implementation = module, adapters, stock_implementation
         self.count: int = len(module.down_proj)
         self.is_fast = False
-        #: Its ranks hold different experts. Those of the tensor group have the same tokens, and each routes a share.
+        #: The ranks that hold the layer's other experts.
         self.group: RankGroup | None = None
+        #: The ranks that have the same tokens as this one. Each sends a share of them to the experts.
         self.tensor_group: RankGroup | None = None
         #: [tokens, choices]: the experts that the last call's tokens went to.
         self.chosen: Tensor | None = None

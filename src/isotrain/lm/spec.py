@@ -32,7 +32,7 @@ NetworkT = TypeVar("NetworkT", bound=PackedNetwork)
 CausalT = TypeVar("CausalT", bound=CausalLM, default=CausalLM)
 
 _DEFAULT_MAX_LENGTH = 1024
-_BUILD_VERSION = 2
+_BUILD_VERSION = 3
 
 
 class CausalLMSpec:
@@ -73,6 +73,7 @@ class CausalLMSpec:
         self.position_limit = position_limit(self.architecture)
         self._router_loss = _router_loss_coefficient(text, router_loss)
         # Version 1 built a multimodal model through the causal class, and let PEFT adapt its towers and routers.
+        # Before version 3, the router's loss was that of each micro-batch.
         self._build_version = _BUILD_VERSION
 
     def notes(self) -> dict[str, Any]:
@@ -81,6 +82,10 @@ class CausalLMSpec:
     def restore_notes(self, notes: Mapping[str, Any]) -> None:
         """Build the model as the run that wrote these notes did, so that its weights have the same names."""
         self._build_version = notes.get("build_version", 1)
+        if self._router_loss and self._build_version < 3:
+            log.warning(
+                "model.router_loss: it is now that of the whole step. When this run began, it was by micro-batch."
+            )
 
     def processor_chat_template(self) -> str | None:
         """Some multimodal checkpoints have their template only among the processor's files."""

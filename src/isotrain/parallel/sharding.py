@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from isotrain import cpu
 from isotrain.errors import UserError
+from isotrain.parallel.integer_parameters import allow_integer_parameters
 from isotrain.parallel.layout import Layout, SplitAxis
 
 #: From torch 2.13. Before that, a unit's gradients are made at the start of its backward pass.
@@ -74,6 +75,8 @@ class Sharding:
         for name, parameter in unit.named_parameters():
             if parameter.ndim == 0:
                 raise UserError(f"the parameter {name} has no dimension to shard; give it the shape [1]")
+            if not parameter.is_floating_point():
+                allow_integer_parameters()
         gather_dtype = self.rules.gather_dtype(is_root)
         sharded = fully_shard(
             unit,

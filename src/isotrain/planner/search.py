@@ -128,6 +128,8 @@ class Planner:
             if machine.card
             else TYPICAL_SPEEDS[machine.device_type]
         )
+        is_counted_ahead = any(each.is_needed_ahead for each in skeleton.task.tallies(skeleton.model))
+        timed_flops = self._flops_per_token * (4 / 3 if is_counted_ahead else 1)
         self.meter = meter = WorkloadMeter(skeleton, data, traced_on, machine.device_type, compiled, caches_traces)
         self.traces = always_traces or not self._is_tiny(meter)
         self.workload: Callable[[int], Workload] = cache(meter.traced if self.traces else meter.guessed)
@@ -147,7 +149,7 @@ class Planner:
             sampling_bytes=max(each.sampling_bytes for each in needs),
             kept_bytes=max(each.kept_bytes for each in needs),
             built_bytes=skeleton.task.built_bytes,
-            timer=StepTimer(speeds, shape, machine.per_host, self._flops_per_token, compiled),
+            timer=StepTimer(speeds, shape, machine.per_host, timed_flops, compiled),
         )
 
     def _check_counts(self) -> None:
@@ -155,24 +157,14 @@ class Planner:
         is_reference = isinstance(model, Submodel) and model.inference_only
         if not is_reference and not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError("model.freeze: nothing is left to train")
-        if self.config.model.quantize is not None and not is_reference:
-            self._check_quantized()
+        if self.config.model.quantize is not None and not is_reference and not self.skeleton.quantized_names:
+            raise UserError(
+                "model.quantize: it takes frozen, unexported matrices, and the model has none; add model.lora={}"
+            )
         if memory.recompute != "auto" and memory.recompute is not True and memory.recompute > self.blocks:
             raise UserError(f"memory.recompute: the model has {self.blocks} blocks to recompute")
         if isinstance(memory.offload_parts, int) and memory.offload_parts > 2 * self.units:
             raise UserError(f"memory.offload_parts: the model has {2 * self.units} parts")
-
-    def _check_quantized(self) -> None:
-        quantized, skeleton = self.skeleton.quantized_names, self.skeleton
-        if not quantized:
-            raise UserError(
-                "model.quantize: only frozen matrices are held in 4 bits, and the model has none; add model.lora={}"
-            )
-        if exported := quantized & skeleton.exported_names:
-            raise UserError(
-                f"model.quantize: {min(exported).rpartition('.')[0]} is frozen, but would be exported with the weights "
-                "that are trained; add model.lora={}, or leave model.quantize out"
-            )
 
     def _is_tiny(self, meter: WorkloadMeter) -> bool:
         """Whether the run fits with so much to spare that it needn't be traced."""

@@ -18,9 +18,8 @@ from isotrain.engine.update import state_names
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.sharding import ShardingRules
 from isotrain.parallel.shards import WHOLE, Split, padded_shard_elements, split_shape
-from isotrain.task import Task, update_rule_of
+from isotrain.task import Task, exported_names, update_rule_of
 from isotrain.weights.quantized import parameter_count, quantize_weight
-from isotrain.weights.submodel import Submodel
 from isotrain.weights.units import Unit, unit_parameters
 
 
@@ -37,7 +36,7 @@ class UnitBytes(NamedTuple):
     gathered: int
     received: int
     whole_gradients: int
-    #: In fp32: a rank's part of the largest tensor, and the whole of the largest that is exported.
+    #: In fp32: a rank's part of the largest tensor, and the most that an export gathers at once.
     largest: int
     largest_exported: int
     #: The largest quantised weight as a matmul takes it: one matrix, and all of a rank's experts.
@@ -66,7 +65,7 @@ class Skeleton(Builder):
         with quiet():
             self.build()
         # Noted now, since tracing puts other parameters into the model.
-        self.exported_names = set(_exported_names(self.task, self.model))
+        self.exported_names = set(exported_names(self.task, self.model))
         self._weights = [tuple(self._describe(*each) for each in unit_parameters(unit).items()) for unit in self.units]
         self.exported_bytes = exported_bytes(self.task, self.model) if self.exported_names else 0
         self.scratch_bytes = scratch_bytes(self.task, self.model, rules.layout.processes) if self.exported_names else 0
@@ -132,17 +131,12 @@ def _unit_bytes(unit: Sequence[_Weight], rules: ShardingRules, is_root: bool) ->
             sums.update(gradients=4 * shard, optimizer=4 * shard * weight.state_count, whole_gradients=4 * own)
         largest |= Counter(largest=4 * own)
         if weight.is_exported:
-            largest |= Counter(largest_exported=4 * weight.shape.numel())
+            largest |= Counter(largest_exported=4 * (own if weight.split.axis == "experts" else weight.shape.numel()))
         if weight.is_codes:
             stack = 2 * own * rules.compute_dtype.itemsize  # two values in a byte
             one = stack if len(weight.shape) == 1 else 2 * weight.shape[1] * rules.compute_dtype.itemsize
             largest |= Counter(dequantized_matrix=one, dequantized_stack=stack)
     return UnitBytes(*((sums + largest)[name] for name in UnitBytes._fields))
-
-
-def _exported_names(task: Task, model: nn.Module) -> list[str]:
-    is_reference = isinstance(model, Submodel) and model.inference_only
-    return [] if is_reference else task.exported_names(model)
 
 
 def gathered_dtype(stored: torch.dtype, rules: ShardingRules, is_root: bool) -> torch.dtype:

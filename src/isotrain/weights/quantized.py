@@ -58,8 +58,8 @@ def quantizable(block: Unit) -> list[tuple[str, str]]:
     """The frozen matrices of a block's linear layers and experts: the name of each one's module, and its own."""
     found = []
     for path, module in block.items():
-        parent, _, leaf = path.removesuffix(".base_layer").rpartition(".")
-        is_router = leaf == "gate" and f"{parent}.experts" in block
+        parent, gate, _ = f"{path}.".rpartition(".gate.")
+        is_router = bool(gate) and f"{parent}.experts" in block
         if is_router or getattr(module, _KEEPS_FLOATS, False) or set(path.split(".")) & set(_UNQUANTIZED_PARTS):
             continue
         names: Sequence[str] = ()

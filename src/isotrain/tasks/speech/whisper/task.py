@@ -232,7 +232,7 @@ class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExample
         if not holds_adapter(exported):
             super().merge(exported, folder)
         model = self.build()
-        model.exporter.write_merged(folder)
+        model.exporter.write_merged(folder, quantized=self.config.model.quantize is not None)
         self._write_companions(model, folder)
 
     def _write_companions(self, model: WhisperModule, folder: Path) -> None:
