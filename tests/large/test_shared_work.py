@@ -125,11 +125,15 @@ def test_a_layout_for_eval_needs_its_processes(call, tmp_path):
 
 
 def test_deferred_experts_act_as_any_tensor(models, tmp_path):
-    """A task of the user's may read, change or copy them in its `build`."""
+    """A task of the user's may read, change, copy or save them in its `build`."""
     name = "model.layers.1.mlp.experts.gate_up_proj"
     network = task_of(configure(tmp_path, models("mixtral"))).build().network
     weight, expected = network.get_parameter(name), reference.load_stock(models("mixtral")).get_parameter(name)
     assert isinstance(weight, DeferredTensor) and copy.deepcopy(network).get_parameter(name).equal(expected)
+    network.save_pretrained(tmp_path / "saved")
+    torch.save(network.state_dict(), tmp_path / "state.pt")
+    assert reference.load_stock(tmp_path / "saved").get_parameter(name).equal(expected)
+    assert torch.load(tmp_path / "state.pt")[name].equal(expected)
     weight.data[0] *= 2
     assert weight[0].equal(2 * expected[0]) and weight[1:].equal(expected[1:])
 

@@ -146,7 +146,11 @@ def test_mount_points(finished, tmp_path):
 @pytest.mark.parametrize("moves", range(8))
 def test_an_export_that_is_cut_off_never_mixes_two_models(moves, tmp_path, monkeypatch):
     def model(step, *names):
-        return lambda folder: [(folder / name).write_text(step) for name in (*names, ".step")]
+        def write(folder):
+            for name in (*names, ".step"):
+                (folder / name).write_text(step)
+
+        return write
 
     folder, move, left = tmp_path / "model", shutil.move, iter(range(moves))
     model_folder.write_model(folder, model("1", "a", "b", "old"))

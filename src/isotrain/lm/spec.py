@@ -266,6 +266,7 @@ def _router_loss_coefficient(text_config: Any, asked: bool) -> float | None:
     if asked and not coefficient:
         raise UserError("model.router_loss: the model has no router_aux_loss_coef above 0")
     if asked:
+        log.info("The router's balancing loss is on. Each step runs once more, without gradients, to count its tokens.")
         return coefficient
     if coefficient is not None:
         log.info("The router's balancing loss is off; model.router_loss adds it, for one more forward pass a step.")

@@ -38,11 +38,28 @@ class DeferredTensor(Tensor):
         args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    # These don't go through the dispatcher. Saving a tensor needs them.
+
+    def data_ptr(self) -> int:
+        return self._values().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._values().untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._values().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self._values().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain(self._values()).__reduce_ex__(protocol)
+
+    def _plain(self, values: Tensor) -> Tensor:
+        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = self._values().clone()
-        return memo.setdefault(
-            id(self), nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
-        )
+        return memo.setdefault(id(self), self._plain(self._values().clone()))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor({list(self.shape)}, {self.dtype})"
