@@ -190,6 +190,23 @@ def test_a_checkpoint_in_nf4_stays_so_under_lora_and_trains_in_full_as_floats(mo
         assert count == expected_count
 
 
+@pytest.mark.parametrize(
+    ("model", "key", "kept", "message"),
+    [
+        ("llama", "mlp.up_proj.weight.absmax", 0, "it lacks model.layers.1.mlp.up_proj.weight.absmax"),
+        ("llama", "mlp.up_proj.weight.absmax", 3, r"up_proj.weight is no NF4 matrix of the shape \[37, 24\]"),
+        ("qwen3_moe", "mlp.experts.2.up_proj.weight.absmax", 0, "it lacks model.layers.1.mlp.experts.2"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_by_name(model, key, kept, message, models, tmp_path):
+    file, key = Path(save_in_nf4(models(model), tmp_path / "base"), "model.safetensors"), f"model.layers.1.{key}"
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    shortened = weights.pop(key)[:kept]
+    save_file(weights | ({key: shortened} if kept else {}), file)
+    with pytest.raises(UserError, match=f"model.name: can't load the weights of .*{message}"):
+        task_of(configure(tmp_path, str(file.parent))).build()
+
+
 @pytest.mark.slow
 @needs_peers
 @pytest.mark.parametrize(("name", "nested"), [("llama", False), ("qwen3", True), ("gpt2", True), ("qwen3_moe", True)])

@@ -138,6 +138,19 @@ def test_deferred_experts_act_as_any_tensor(models, tmp_path):
     assert weight[0].equal(2 * expected[0]) and weight[1:].equal(expected[1:])
 
 
+@pytest.mark.parametrize("rows", [None, 5])
+def test_a_missing_or_misshapen_expert_is_refused(rows, tmp_path):
+    file = Path(save_tiny("qwen3_moe", tmp_path / "base"), "model.safetensors")
+    weights, key = (
+        {name: x.clone() for name, x in load_file(file).items()},
+        "model.layers.1.mlp.experts.3.up_proj.weight",
+    )
+    weight = weights.pop(key)
+    save_file(weights | ({key: weight[:rows]} if rows else {}), file)
+    with pytest.raises(isotrain.UserError, match=r"^model\.name: "):
+        task_of(configure(tmp_path, str(file.parent))).build()
+
+
 def test_fp8_experts_with_blocks_that_do_not_divide(models, tmp_path):
     folder = Path(save_tiny("qwen3_moe", tmp_path / "base"))
     weights = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}

@@ -30,7 +30,7 @@ def load_deferred(
 ) -> tuple[Any, Mapping[str, Any]] | None:
     """None if the stock loader does as well, or knows a format that we don't."""
     experts = [module for module in skeleton.modules() if is_fused_experts(module)]
-    stacks_rows = bool(experts) and all(each.has_gate and not each.is_transposed for each in experts)
+    stacks_rows = bool(experts) and all(map(_has_gate_above_up, experts))
     files = _weight_files(location) if quantisation or stacks_rows else []
     if not files:
         return None
@@ -52,6 +52,10 @@ def load_deferred(
         network._weight_conversions = None
     _restore_origin(network, location)
     return network, report
+
+
+def _has_gate_above_up(experts: Any) -> bool:
+    return experts.has_gate and not experts.is_transposed and getattr(experts, "is_concatenated", True)
 
 
 def _open(files: list[Path], skeleton: Any, quantisation: Mapping[str, Any] | None) -> StoredWeights:

@@ -77,9 +77,16 @@ class StoredWeights:
 
     def _take_nf4(self, key: str, is_transposed: Callable[[str], bool]) -> None:
         state = json.loads(bytes(self.plain.pop(key + _NF4_STATE).tolist()))
-        for suffix in ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"):
-            self.plain.pop(key + suffix, None)
-        shape = tuple(state["shape"])
+        shape, nested = (
+            tuple(state["shape"]),
+            [".nested_absmax", ".nested_quant_map"] if "nested_offset" in state else [],
+        )
+        if missing := [key + suffix for suffix in ["", ".absmax", *nested] if key + suffix not in self.plain]:
+            raise ValueError(f"it lacks {missing[0]}")
+        codes, scales, *_ = [self.plain.pop(key + suffix) for suffix in ["", ".absmax", *nested]]
+        self.plain.pop(f"{key}.quant_map", None)  # the 16 levels, which are always the same
+        if (codes.nbytes, len(scales)) != (math.ceil(math.prod(shape) / 2), math.ceil(math.prod(shape) / nf4.BLOCK)):
+            raise ValueError(f"{key} is no NF4 matrix of the shape {list(shape)} in blocks of {nf4.BLOCK}")
         make = partial(_from_nf4, key, state, is_transposed(key))
         # In fp32, quantising it again gives the same codes and scales.
         self.recipes[key] = Recipe(shape[::-1] if is_transposed(key) else shape, torch.float32, make)
@@ -120,6 +127,8 @@ class StoredWeights:
         for name, parts in named.items():
             experts = [[self._take(keys[part][number]) for part in parts] for number in numbers]
             first = experts[0][0]
+            if any(part.shape != first.shape for expert in experts for part in expert):
+                raise ValueError(f"the experts of {layer} have different shapes")
             shape = len(experts), len(parts) * first.shape[0], first.shape[1]
             self.recipes[f"{layer}.{name}"] = Recipe(shape, first.dtype, partial(_stacked, experts))
         return True
@@ -145,7 +154,7 @@ def _from_nf4(key: str, state: Mapping[str, Any], transposed: bool, fetch: Fetch
     if "nested_offset" in state:  # double quantisation: the scales are 8-bit codes, with scales of their own
         outer = fetch(f"{key}.nested_absmax").repeat_interleave(state["nested_blocksize"])[: len(scales)]
         scales = fetch(f"{key}.nested_quant_map")[scales.int()] * outer + state["nested_offset"]
-    codes, block = fetch(key).view(torch.uint8).flatten(), state["blocksize"]
+    codes, block = fetch(key).view(torch.uint8).flatten(), nf4.BLOCK
     codes = torch.nn.functional.pad(codes, (0, len(scales) * block // 2 - len(codes)))
     matrix = nf4.dequantize(codes, scales.float(), block, state["shape"], torch.float32)
     return (matrix.T if transposed else matrix)[rows]
