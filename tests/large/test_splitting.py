@@ -103,6 +103,15 @@ def test_every_type_that_takes_a_degree_keeps_its_gradients_and_its_path(model_t
     assert ("plain path" in verdict.layout) == (engine.facts["path"] == "plain"), verdict.layout
 
 
+def test_a_plan_that_splits_heads_wrongly_is_caught_by_the_probe(tmp_path):
+    """Gemma 3n's MLP takes statistics over all of its features, which its plan splits."""
+    config = configure(tmp_path, save_tiny("gemma3n_text", tmp_path / "base"), "parallel.tensor=2", "train.steps=1")
+    gradients = on_ranks(2, gradients_then_train, config)[0]
+    expected = {name: each for name, each in stock_gradients(config.model.name).items() if each is not None}
+    reference.assert_same_gradients({name: gradients[name] for name in expected}, expected)
+    assert "every rank computes all heads" in Path(config.output, "train.log").read_text()
+
+
 @pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_the_balancing_loss_is_the_stock_one_of_the_whole_batch(family, tmp_path):
     folder = save_tiny(family, tmp_path / "base", router_aux_loss_coef=0.7)

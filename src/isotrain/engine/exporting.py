@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from isotrain.config.sections import TaskConfig
 from isotrain.engine.engine import Engine
 from isotrain.engine.task_state import export_state
-from isotrain.errors import TrainingError, brief
 from isotrain.files import checksum, remove, sync
 from isotrain.hub.notes import write_notes
 from isotrain.hub.weight_files import WeightFiles
@@ -24,6 +22,7 @@ from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.files import sees_main_folder
 from isotrain.parallel.shards import Split, full_tensor, holds_first_copy, local_slices, local_tensor
 from isotrain.task import Task
+from isotrain.write_errors import explaining_write_failure
 
 #: A file takes blocks until it has this size. A model that needs only one such file is written by rank 0 alone.
 FILE_BYTES = 2**30
@@ -112,13 +111,13 @@ def _write_files(engine: Engine, form: WeightFiles, files: list[Weights], folder
 
     def make_folder() -> None:
         remove(folder)
-        with _explaining_failure(folder):
+        with explaining_write_failure(folder):
             folder.mkdir()
 
     def write(weights: Weights, path: Path) -> dict[Path, str]:
         if not weights:
             return {}
-        with _explaining_failure(path), releasing_pages():
+        with explaining_write_failure(path), releasing_pages():
             form.write(weights, path)
             sync(path)
             return {path: checksum(path)}
@@ -131,16 +130,6 @@ def _write_files(engine: Engine, form: WeightFiles, files: list[Weights], folder
         for written in world.each(partial(write, _gather(engine, by_rank, folder), path)):
             checksums |= written
     return checksums
-
-
-@contextmanager
-def _explaining_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise TrainingError(
-            f"can't write {path} ({brief(error)}). Make room, and run the same command again."
-        ) from None
 
 
 def _gather(engine: Engine, by_rank: Mapping[int, Weights], scratch: Path) -> Weights:

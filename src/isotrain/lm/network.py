@@ -20,7 +20,7 @@ from isotrain.lm.last_mlp import take_last_mlp
 from isotrain.lm.mixers import take_mixers
 from isotrain.lm.packing import Packing
 from isotrain.lm.routing import ExpertLoads
-from isotrain.lm.tensor_plan import TensorPlan
+from isotrain.lm.tensor_plan import HEAD_SHARD, TensorPlan
 from isotrain.parallel.groups import RankGroup
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.shards import Split
@@ -110,6 +110,15 @@ class PackedNetwork(Submodel, ABC):
         for layer in self._paired_layers:
             layer.keeps_features_split = self.fast
         return {parameter: split for layer, _ in layers for parameter, split in layer.splits.items()}
+
+    def stop_splitting_features(self) -> bool:
+        """The matrices stay split, but every rank gets all of their outputs. Returns whether that changes anything."""
+        layers, self._paired_layers = self._paired_layers, []
+        for layer in layers:
+            layer.keeps_features_split = False
+        for module in self.network.modules() if layers else []:
+            vars(module).pop(HEAD_SHARD, None)
+        return bool(layers)
 
     def split_experts(self, group: RankGroup) -> dict[nn.Parameter, Split]:
         return {parameter: split for layer in self.experts for parameter, split in layer.split(group).items()}

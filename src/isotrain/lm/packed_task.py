@@ -1,6 +1,7 @@
 """What any task does for the language models in its module, wherever they are in it and however many."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -77,7 +78,7 @@ class PackedTask(Task[ConfigT, ModelT, ExamplesT]):
         for prefix, language_model in models.items():
             reason: str | None = "runtime.fast_path is false"
             if self.wants_fast_path:
-                reason = choose_path(language_model, rehearse, precisions, self.longest_sample, self.shares_prompts)
+                reason = self._choose_path(language_model, rehearse, precisions)
             if reason is not None and language_model.sequence_group is not None:
                 model_type = language_model.network.config.model_type
                 raise UserError(f"parallel.sequence: {model_type} can't be split, because {reason}")
@@ -90,6 +91,19 @@ class PackedTask(Task[ConfigT, ModelT, ExamplesT]):
             return {"path": "fast"}
         log.info(f"Plain path: the stock forward pass, one sample at a time, because {'; and '.join(reasons)}.")
         return {"path": "plain", "path_reason": "; and ".join(reasons)}
+
+    def _choose_path(self, model: PackedNetwork, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> str | None:
+        """A model's `tp_plan` may be wrong about its heads, and packing still be right."""
+        choose = partial(choose_path, model, rehearse, precisions, self.longest_sample, self.shares_prompts)
+        with_split_heads = choose()
+        if with_split_heads is None or not model.stop_splitting_features():
+            return with_split_heads
+        if (reason := choose()) is None:
+            log.warning(
+                "parallel.tensor: every rank computes all heads and holds all activations, which the forecast "
+                f"may not have counted. With split ones, {with_split_heads}."
+            )
+        return reason
 
     def samples_per_pass(self, model: ModelT) -> int | None:
         return self.max_samples if all(each.fast for each in language_models(model).values()) else 1

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
 from isotrain.config.loading import dump_config, read_tree
 from isotrain.config.recorded import RecordedConfig
 from isotrain.config.sections import TaskConfig
-from isotrain.errors import TrainingError, UserError, brief
+from isotrain.errors import UserError, brief
 from isotrain.files import atomic_write, free_disk, is_occupied, sync
 from isotrain.run import model_folder
 from isotrain.run.lines import Backlog, Line, keep_lines
 from isotrain.run.place import Place
 from isotrain.terminal import log
+from isotrain.write_errors import explaining_write_failure
 
 if TYPE_CHECKING:
     from isotrain.task import Attachment
@@ -94,7 +94,7 @@ class RunFolder:
             raise UserError(f"output: {self.path} has a ${{...}}, and a config has no variables; write the value out")
         if self.own_summary() is not None or any(self.checkpoints.glob("step-*/manifest.json")):
             self._take_lock()
-            with _explaining_failure(self.model):
+            with explaining_write_failure(self.model):
                 model_folder.finish_writing(self.model)
             return
         records = self.summary, self.config, self.metrics, self.samples, self.skipped, self.report, self.trace
@@ -123,7 +123,7 @@ class RunFolder:
         def is_kept(line: Line) -> bool:
             return line["step"] <= (last_update if "grad_norm" in line else last_evaluation)
 
-        with _explaining_failure(self.path):
+        with explaining_write_failure(self.path):
             if self.summary.is_file() and self.own_summary() is None:
                 aside = self.summary.replace(self.summary.with_name("summary.json.damaged"))
                 log.warning(f"{self.summary} is damaged. It is set aside as {aside.name}, and written anew.")
@@ -237,7 +237,7 @@ class RunFolder:
             (folder / model_folder.STEP_MARK).write_text(f"{step}\n")
             return checksums
 
-        with _explaining_failure(self.model):
+        with explaining_write_failure(self.model):
             model_folder.write_model(self.model, write_and_mark)
 
     @contextmanager
@@ -260,13 +260,3 @@ def _summary_text(summary: Mapping[str, Any]) -> str:
 def _write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
-
-
-@contextmanager
-def _explaining_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise TrainingError(
-            f"can't write {path} ({brief(error)}). Make room, and run the same command again."
-        ) from None
