@@ -277,7 +277,7 @@ class Engine:
         with releasing_pages():
             shards = {
                 name: placement.checksum_of_shard(
-                    name, local_tensor(p), p.shape, self.layout, self.splits.get(name, WHOLE), self.device
+                    name, [local_tensor(p)], p.shape, self.layout, self.splits.get(name, WHOLE), self.device
                 )
                 for name, p in self.model.named_parameters()
                 if name in names and p.numel() and name not in self.quantized_names

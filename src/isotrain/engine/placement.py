@@ -1,6 +1,7 @@
 """Puts a unit's weights on the device in the types that they are stored in, reading only this rank's part."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from isotrain.parallel.sharding import Sharding
 from isotrain.parallel.shards import WHOLE, Split, holds_first_copy, local_slices, split_shape
 from isotrain.parallel.world import World
 from isotrain.randomness.keys import derive, random_words
-from isotrain.weights.deferred import read_part, set_values
+from isotrain.weights.deferred import read_pieces, set_values
 from isotrain.weights.units import Unit, unit_parameters
 
 # Elements that are checksummed at a time.
@@ -43,8 +44,9 @@ def place(
         source, split = parameter.data, splits.get(name, WHOLE)
         shape, dtype = split_shape(source.shape, layout, split), stored_dtype(parameter, sharding.rules.compute_dtype)
         target = allocate(shape, dtype) if allocate else torch.empty(shape, dtype=dtype, device=device)
-        own = read_part(source, local_slices(source.shape, layout, split))
-        target[local_slices(shape, layout, split._replace(dim=None))].copy_(own)
+        shard = torch.atleast_1d(target[local_slices(shape, layout, split._replace(dim=None))])
+        for rows, piece in _own_pieces(source, layout, split):
+            shard[rows].copy_(piece)
         if split.axis is None or split.dim is None:
             set_values(parameter, target)
         else:
@@ -58,39 +60,48 @@ def place(
             setattr(module, name, buffer.to(device, copy=True))  # a view would keep the whole file mapped
 
 
+def _own_pieces(source: Tensor, layout: Layout, split: Split) -> Iterator[tuple[slice, Tensor]]:
+    whole = source[None] if source.ndim == 0 else source
+    return read_pieces(whole, local_slices(whole.shape, layout, split))
+
+
 def shard_checksum(name: str, parameter: Tensor, layout: Layout, split: Split, device: torch.device) -> int:
     """This rank's term of a weighted sum of the parameter's bits, modulo 2**64. The sum is the same on any layout."""
-    if not holds_first_copy(layout, split):
-        return 0
-    whole = torch.atleast_1d(parameter.data) if parameter.ndim == 0 else parameter.data
-    shard = read_part(whole, local_slices(whole.shape, layout, split))
-    return checksum_of_shard(name, shard, parameter.shape, layout, split, device)
+    pieces = (piece for _, piece in _own_pieces(parameter.data, layout, split))
+    return checksum_of_shard(name, pieces, parameter.shape, layout, split, device)
 
 
 def checksum_of_shard(
-    name: str, shard: Tensor, shape: torch.Size, layout: Layout, split: Split, device: torch.device
+    name: str, pieces: Iterable[Tensor], shape: torch.Size, layout: Layout, split: Split, device: torch.device
 ) -> int:
-    """The same, from the part that this rank holds of a parameter of this `shape`."""
-    if not holds_first_copy(layout, split) or not shard.numel():
-        return 0
+    """The same, from the rows that this rank holds of a parameter of this `shape`."""
     sizes = (shape[0] if shape else 1), shape[1:].numel()
     rows, columns = local_slices(sizes, layout, split)
+    if not holds_first_copy(layout, split) or rows.start >= rows.stop:
+        return 0
     row_factors, column_factors = (random_words(derive(name, axis), size) | 1 for axis, size in enumerate(sizes))
     column_factors = column_factors[columns]
-    matrix = shard.reshape(-1, len(column_factors))
-    if device.type == "cuda":
-        row_sums = _row_sums_on_gpu(matrix, column_factors, device)
-    else:
-        pieces = matrix.split(max(1, _CPU_PIECE // matrix.shape[1]))
-        bits = (piece.float().numpy().view(np.uint32).astype(np.uint64) for piece in pieces)
-        row_sums = np.concatenate([each @ column_factors for each in bits])
-    return int(row_sums @ row_factors[rows])
+    sums_of = partial(_row_sums_on_gpu, device=device) if device.type == "cuda" else _row_sums
+    row_sums = [sums_of(piece.reshape(-1, len(column_factors)), column_factors) for piece in pieces]
+    return int(np.concatenate(row_sums) @ row_factors[rows])
 
 
 def total_checksums(own: Mapping[str, int], world: World) -> dict[str, int]:
     """From each rank's terms. It has no timeout, so this is also where quick ranks wait for the slowest to load."""
     by_rank = world.gather(own)
     return {name: sum(each[name] for each in by_rank) % 2**64 for name in own}
+
+
+def _row_sums(matrix: Tensor, column_factors: NDArray[Any]) -> NDArray[np.uint64]:
+    """A row of a layer's experts is a whole matrix, so the columns go in pieces too."""
+    sums = []
+    for rows in matrix.split(max(1, _CPU_PIECE // matrix.shape[1])):
+        total = np.zeros(len(rows), np.uint64)
+        for start in range(0, matrix.shape[1], _CPU_PIECE):
+            columns = slice(start, start + _CPU_PIECE)
+            total += rows[:, columns].float().numpy().view(np.uint32).astype(np.uint64) @ column_factors[columns]
+        sums.append(total)
+    return np.concatenate(sums)
 
 
 def _row_sums_on_gpu(matrix: Tensor, column_factors: NDArray[Any], device: torch.device) -> NDArray[np.uint64]:

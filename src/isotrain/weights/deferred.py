@@ -1,11 +1,13 @@
 """Pretrained weights that are no plain view of a file, such as fused experts. They are made when they are needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+
+_PIECE_ELEMENTS = 2**23
 
 
 class _Source:
@@ -78,6 +80,16 @@ def read_part(tensor: Tensor, part: Sequence[slice]) -> Tensor:
             return torch.empty(0, *tensor.shape[1:], dtype=tensor.dtype)[:, *others]
         return tensor._source.read(rows).to(tensor.dtype)[:, *others]
     return tensor.detach()[*part]
+
+
+def read_pieces(tensor: Tensor, part: Sequence[slice]) -> Iterator[tuple[slice, Tensor]]:
+    """The same, in pieces, each with its rows within the part. Deferred experts come a few at a time."""
+    rows, size = range(len(tensor))[part[0]], len(tensor)
+    if isinstance(tensor, DeferredTensor) and tensor.ndim > 2:
+        size = _PIECE_ELEMENTS // tensor.shape[1:].numel()
+    for start in range(0, len(rows), max(1, size)):
+        own = rows[start : start + max(1, size)]
+        yield slice(start, start + len(own)), read_part(tensor, [slice(own.start, own.stop), *part[1:]])
 
 
 def set_values(parameter: nn.Parameter, values: Tensor) -> None:

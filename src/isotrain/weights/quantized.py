@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.kernels import nf4
-from isotrain.weights.deferred import read_part
+from isotrain.weights.deferred import read_part, read_pieces
 from isotrain.weights.experts import RUNNER, expert_matrices
 from isotrain.weights.units import Unit
 
@@ -102,8 +102,9 @@ def _quantized_experts(weight: Tensor, numbers: range, device: torch.device) -> 
     sizes = nf4.empty_submatrix(weight.shape[1:], slice(None), slice(None))
     codes, scales = (each.new_empty(len(numbers), len(each), device=device) for each in (sizes.codes, sizes.scales))
     if not weight.is_meta:
-        for row, matrix in enumerate(read_part(weight, [slice(numbers.start, numbers.stop)])):
-            codes[row], scales[row], _ = nf4.quantize(matrix, device)
+        for rows, matrices in read_pieces(weight, [slice(numbers.start, numbers.stop)]):
+            for row, matrix in enumerate(matrices, rows.start):
+                codes[row], scales[row], _ = nf4.quantize(matrix, device)
     return nf4.Quantized(codes, scales)
 
 
