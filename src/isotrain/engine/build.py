@@ -31,7 +31,7 @@ from isotrain.task import Task, exported_names
 from isotrain.weights import fresh
 from isotrain.weights.experts import is_fused_experts
 from isotrain.weights.patterns import matching
-from isotrain.weights.quantized import quantizable, quantize_weight, stored_names
+from isotrain.weights.quantized import fuse_adapter, quantizable, quantize_weight, stored_names
 from isotrain.weights.submodel import submodel_of_modules, submodel_of_parameters, submodels
 from isotrain.weights.units import Unit, split_into_units, unit_parameters
 
@@ -138,6 +138,8 @@ class Builder(ABC):
         for path, name in chosen:
             module, split = unit[path], self.splits.get(f"{path}.{name}", WHOLE)
             self.quantize_weight(module, name, split_slices(module.get_parameter(name).shape, self.rules.layout, split))
+            if name == "weight" and path.endswith(".base_layer"):
+                fuse_adapter(unit[path.removesuffix(".base_layer")])
             for stored in stored_names(f"{path}.{name}"):
                 self.quantized_names.add(stored)
                 self.splits[stored] = Split(split.axis)

@@ -120,8 +120,17 @@ def _decode(codes: Tensor, scales: Tensor, block: int, dtype: torch.dtype) -> Te
     size, pairs = _PIECE[codes.device.type], _level_pairs(codes.device)
     pieces = zip(codes.split(size // 2), scales.split(size // block), values.split(size // block), strict=True)
     for own_codes, own_scales, own_values in pieces:
-        levels = pairs.index_select(0, own_codes.int()).view(torch.float32).view(-1, block)
-        torch.mul(levels, own_scales[:, None], out=own_values)
+        if dtype == torch.float32 and codes.is_cpu and block > 1:  # in place, and on all threads
+            torch.gather(
+                pairs.expand(len(own_scales), -1),
+                1,
+                own_codes.long().view(-1, block // 2),
+                out=own_values.view(torch.int64),
+            )
+            own_values.mul_(own_scales[:, None])
+        else:
+            levels = pairs.index_select(0, own_codes.int()).view(torch.float32).view(-1, block)
+            torch.mul(levels, own_scales[:, None], out=own_values)
     return values
 
 
@@ -163,11 +172,12 @@ def matmul(
         return found.mT if transposed else found
 
     with torch.autocast(rows.device.type, enabled=False):
-        if ends is None:
-            return rows @ matrices(...)
-        if has_grouped_kernel(rows, shape):
+        if ends is not None and has_grouped_kernel(rows, shape):
             return grouped_matmul(rows, matrices(...), ends)
+        # Before the matrix, which would otherwise leave a hole in the heap below each output.
         output = rows.new_empty(len(rows), shape[0 if transposed else 1])
+        if ends is None:
+            return torch.mm(rows, matrices(...), out=output)
         for number, own in row_ranges(ends):
             torch.mm(rows[own], matrices(number), out=output[own])
         return output

@@ -6,7 +6,8 @@ offloads them as any others, and no mixed precision rounds the scales.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -144,12 +145,31 @@ class QuantizedLinear(nn.Linear):
         """For a model that reads the matrix itself."""
         return dequantized(self, "weight")
 
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, bias: Tensor | None, low_rank: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`low_rank` is an adapter's narrow activations and its second matrix, whose product is added in place."""
         rows = x.reshape(-1, x.shape[-1]).to(autocast_dtype(x))
         output = quantized_matmul(self, "weight", rows, transposed=True)
+        if low_rank is not None:
+            narrow, second = (each.to(output.dtype) for each in low_rank)
+            output = output.addmm_(narrow.reshape(-1, narrow.shape[-1]), second.T)
         if bias is not None:
             output = output + bias.to(output.dtype)
         return output.view(*x.shape[:-1], output.shape[-1])
 
     def forward(self, input: Tensor) -> Tensor:
         return self.linear(input, self.bias)
+
+
+def fuse_adapter(layer: Any) -> None:
+    """Around a quantised layer. PEFT's own forward pass would make three more tensors of the output's size."""
+    is_plain = hasattr(layer, "lora_A") and not getattr(layer, "lora_variant", None) and "forward" not in vars(layer)
+    if is_plain and list(layer.lora_A) == ["default"] and layer.lora_B["default"].bias is None:
+        layer.forward = partial(_adapted_forward, layer)
+
+
+def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
+    base = layer.base_layer
+    if layer.disable_adapters:
+        return base(x)
+    narrow = layer.lora_A["default"](layer.lora_dropout["default"](x)) * layer.scaling["default"]
+    return base.linear(x, base.bias, (narrow, layer.lora_B["default"].weight))
