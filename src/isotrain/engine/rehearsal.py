@@ -54,7 +54,8 @@ class Rehearsal:
         results = {"loss": engine.world.all_reduce_sum(loss).cpu()}
         if folded:
             totals = engine.world.all_reduce_sum(torch.stack([each.to(engine.device) for each in folded.values()]))
-            results |= dict(zip(folded, totals.cpu(), strict=True))
+            # Copies, since each view would be sent to the other ranks with all of its storage.
+            results |= {name: row.clone() for name, row in zip(folded, totals.cpu(), strict=True)}
         return engine.world.on_main(lambda: results)
 
     def _take_gradients(self, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
