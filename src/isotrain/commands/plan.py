@@ -61,8 +61,17 @@ def plan(
         elif config.memory.cap is None or (processes == 1 and not gpu_is_elsewhere):
             machine = this_machine(device, processes, per_host, running=1)
 
-        def make_planner(config: TaskConfig) -> Planner:
-            return Planner(job.task, config, job.data, machine, precision, job.is_builtin, always_traces=True)
+        def make_planner(config: TaskConfig, most_tokens: float = math.inf) -> Planner:
+            return Planner(
+                job.task,
+                config,
+                job.data,
+                machine,
+                precision,
+                job.is_builtin,
+                always_traces=True,
+                most_tokens=most_tokens,
+            )
 
         with working("Forecasting memory"):
             if card is None:

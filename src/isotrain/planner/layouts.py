@@ -65,17 +65,20 @@ class Search(NamedTuple):
 
 
 def search_layouts(
-    config: TaskConfig, fixed: Collection[str], processes: int, make_planner: Callable[[TaskConfig], Planner]
+    config: TaskConfig, fixed: Collection[str], processes: int, make_planner: Callable[[TaskConfig, float], Planner]
 ) -> Search:
     """The settings of `parallel` that are `fixed` stay as the config has them."""
     plain = config.parallel.replace(tensor=1, experts=1)
-    base = make_planner(config.replace(parallel=plain))
+    base = make_planner(config.replace(parallel=plain), math.inf)
     if processes == 1:
         return Search(base, base.forecast())
     screening = _Screening(base, config.parallel, fixed)
     candidates, traced = screening.candidates(), dict[Layout, tuple[Planner, Forecast]]()
     for number, scaled in enumerate(candidates[: _MOST_TRACED if candidates[0].fits else 1]):
-        planner = base if scaled.parallel == plain else make_planner(config.replace(parallel=scaled.parallel))
+        most_tokens = 1.5 * scaled.estimate.choice.micro_batch_tokens if scaled.fits else math.inf  # one size larger
+        planner = base
+        if scaled.parallel != plain:
+            planner = make_planner(config.replace(parallel=scaled.parallel), most_tokens)
         forecast = planner.forecast()
         traced[scaled.layout] = planner, forecast
         candidates[number] = scaled._replace(estimate=forecast.estimate, fits=forecast.fits)

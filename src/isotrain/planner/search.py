@@ -99,8 +99,13 @@ class Planner:
         precision: Precision,
         caches_traces: bool,
         always_traces: bool,
+        most_tokens: float = math.inf,
     ) -> None:
-        """Unless it `always_traces`, a job that is tiny beside its limit isn't: that takes longer than its steps."""
+        """Unless it `always_traces`, a job that is tiny beside its limit isn't: that takes longer than its steps.
+
+        Micro-batches of over `most_tokens` are known to be of no use, and aren't tried.
+        """
+        self._most_tokens = most_tokens
         self.task, self.config, self.data, self.machine, self.precision = task, config, data, machine, precision
         self.layout = Layout.of(config.parallel, machine.processes, machine.per_host)
         self.limit = min(bytes_of(config.memory.cap) or math.inf, machine.free_bytes)
@@ -203,7 +208,7 @@ class Planner:
         sizes = []
         for halvings in range(12):  # such as 1024, 768, 512, 384
             sizes += [largest // 2**halvings, 3 * largest // (4 * 2**halvings)]
-        return [size for size in sizes if size >= min(largest, _MIN_MICRO_BATCH_TOKENS)]
+        return [size for size in sizes if min(largest, _MIN_MICRO_BATCH_TOKENS) <= size <= self._most_tokens]
 
     def _recompute_counts(self) -> range:
         asked = self.config.memory.recompute
