@@ -36,6 +36,8 @@ RUNS = {
     f"{SPEED} --cases stdit3 speech --settings 'loop --micro 2' --search-only": r"stdit3 \| loop.*\n\| speech \| loop",
     f"{SPEED} --cases whisper --settings 'whisper --micro 1' --search-only": r"\| whisper \| whisper",
 }
+#: Even at a tiny size, these start so many processes that their imports take a minute.
+MANY_PROCESSES = "large_models.py", "sharded_memory.py", "qlora_learning.py"
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +58,11 @@ def inputs(tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
-@pytest.mark.parametrize("line", RUNS, ids=lambda line: line.replace(SPEED, "speed.py")[:30])
+@pytest.mark.parametrize(
+    "line",
+    [pytest.param(line, marks=[pytest.mark.slow] if line.startswith(MANY_PROCESSES) else []) for line in RUNS],
+    ids=lambda line: line.replace(SPEED, "speed.py")[:30],
+)
 def test_a_script_runs(line, inputs):
     script, *arguments = shlex.split(line)
     command, environment = [sys.executable, BENCHMARKS / script, *arguments], {"BENCHMARK_TINY": str(inputs)}
