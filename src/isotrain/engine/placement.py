@@ -1,6 +1,6 @@
 """Puts a unit's weights on the device in the types that they are stored in, reading only this rank's part."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -37,10 +37,16 @@ def place(
     splits: Mapping[str, Split],
     allocate: Callable[[torch.Size, torch.dtype], Tensor] | None,
     after_copy: Callable[[Tensor], None],
+    made_on_device: Collection[str],
 ) -> None:
-    """The other ranks' shards stay unwritten, since sharding drops them next. `after_copy` gets each source."""
+    """The other ranks' shards stay unwritten, since sharding drops them next. `after_copy` gets each source.
+
+    Weights that were `made_on_device`, as quantised ones are, need no copy unless they are offloaded.
+    """
     layout = sharding.rules.layout
     for parameter, name in unit_parameters(unit).items():
+        if name in made_on_device and allocate is None:
+            continue
         source, split = parameter.data, splits.get(name, WHOLE)
         shape, dtype = split_shape(source.shape, layout, split), stored_dtype(parameter, sharding.rules.compute_dtype)
         target = allocate(shape, dtype) if allocate else torch.empty(shape, dtype=dtype, device=device)
@@ -79,7 +85,9 @@ def checksum_of_shard(
     rows, columns = local_slices(sizes, layout, split)
     if not holds_first_copy(layout, split) or rows.start >= rows.stop:
         return 0
-    row_factors, column_factors = (random_words(derive(name, axis), size) | 1 for axis, size in enumerate(sizes))
+    row_factors, column_factors = (random_words(derive(name, axis), size) for axis, size in enumerate(sizes))
+    row_factors |= 1
+    column_factors |= 1  # in place: for experts, these take four times an expert's memory
     column_factors = column_factors[columns]
     sums_of = partial(_row_sums_on_gpu, device=device) if device.type == "cuda" else _row_sums
     row_sums = [sums_of(piece.reshape(-1, len(column_factors)), column_factors) for piece in pieces]
