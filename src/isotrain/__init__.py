@@ -52,6 +52,7 @@ __all__ = [
     "load_model",
     "models",
     "plan",
+    "prepare",
     "train",
     "verify",
 ]
@@ -95,6 +96,14 @@ def train(config: "ConfigSource", task: "OwnTask" = None) -> dict[str, Any]:
     from isotrain.commands.train import train
 
     return train(loaded, task)
+
+
+def prepare(config: "ConfigSource", task: "OwnTask" = None) -> dict[str, Any]:
+    """Fill the cache, as `isotrain prepare` does. Returns the run's `steps`, and each split's `examples` and `rows`."""
+    loaded = _before_torch(config, task)
+    from isotrain.commands.prepare import prepare
+
+    return prepare(loaded, task)
 
 
 def verify(config: "ConfigSource", task: "OwnTask" = None, steps: int = 3) -> "Verdict":

@@ -11,7 +11,7 @@ from isotrain.inference import Progress
 from isotrain.memory.usage import peak_bytes
 from isotrain.parallel.signals import StopRequest
 from isotrain.run.best import BestMetric
-from isotrain.run.folder import UNEVALUATED
+from isotrain.run.folder import LAST_STABLE_STEP, UNEVALUATED
 from isotrain.run.profile import Profiler
 from isotrain.run.record import Record
 from isotrain.task import count_flops
@@ -48,8 +48,8 @@ class Loop:
             stopping, overdue, failed = world.all_reduce_max(stop.asked, self.saver.overdue(), self.saver.has_failed())
             if failed:
                 self.saver.wait()  # which raises the error
-            is_last, is_new_best = step == steps, step == self.record.best_step
-            if stopping or overdue or is_last or is_new_best or _due(step, config.checkpoint.every):
+            is_last, is_kept = step == steps, step in (self.record.best_step, self.record.summary.get(LAST_STABLE_STEP))
+            if stopping or overdue or is_last or is_kept or _due(step, config.checkpoint.every):
                 self.saver.save(last=bool(stopping) or is_last)
             if stopping and not is_last:
                 return
@@ -71,6 +71,8 @@ class Loop:
         metrics |= {"samples": len(work.sizes), "tokens": sum(work.sizes), "seconds": time.perf_counter() - started}
         metrics |= {"flops": flops, "peak_bytes": peak}
         self.record.update(step, metrics, task.step_metrics(other_sums, sums.weight))
+        if self.data.training.mixture:
+            self.data.count_sources(step, self.record.summary["sources"])
         self.state.mark_consistent()
         if step == self.data.steps or _due(step, engine.plan.eval_every):
             self.record.summary[UNEVALUATED] = True

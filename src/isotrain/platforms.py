@@ -1,8 +1,18 @@
 """The operating systems that we run on."""
 
+import ctypes
 import platform
+import signal
+import sys
 
 from isotrain.errors import UserError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def check_platform() -> None:

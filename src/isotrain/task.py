@@ -21,6 +21,7 @@ from isotrain.errors import UserError, brief
 from isotrain.hub.location import Hub
 from isotrain.hub.weight_files import WeightFiles
 from isotrain.inference import Measure as Measure
+from isotrain.optim.muon import Muon, hidden_matrices
 from isotrain.optim.rules import AdamW, UpdateRule
 from isotrain.parallel import shards
 from isotrain.parallel.groups import RankGroup
@@ -155,6 +156,10 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     def examples(self, split: Split) -> ExamplesT | None:
         """The data of a split, or None if there is none. Called before `build`."""
 
+    def lists_examples_together(self) -> bool:
+        """If true, all ranks call `examples` at once, and may share its work through `world`. Or rank 0 is first."""
+        return False
+
     def step_examples(self, model: ModelT, examples: ExamplesT, draws: Sequence[Draw], step: int) -> Examples | None:
         """Examples for this step to train on in the place of `draws`, such as replies that the model has just sampled.
 
@@ -279,7 +284,7 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
         return []
 
     def update_rule(self, name: str, parameter: nn.Parameter) -> UpdateRule | None:
-        """The optimizer of one trained parameter. None is AdamW, as the config sets it."""
+        """The optimizer of one trained parameter. None is the one that the config names."""
         return None
 
     def step_metrics(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
@@ -375,9 +380,17 @@ def count_flops(task: Task, model: nn.Module, sizes: Sequence[int], weight: floa
         return Task.flops(task, model, sizes, weight)
 
 
-def update_rule_of(task: Task, config: TaskConfig, name: str, parameter: nn.Parameter) -> UpdateRule:
-    beta1, beta2 = config.optimizer.betas
-    return task.update_rule(name, parameter) or AdamW(beta1, beta2, config.optimizer.eps)
+def update_rules(task: Task, config: TaskConfig, model: nn.Module) -> dict[str, UpdateRule]:
+    """For each trained parameter, by its name."""
+    settings, rules = config.optimizer, {}
+    adamw, muon = AdamW(settings.betas[0], settings.betas[1], settings.eps), Muon(settings.momentum)
+    matrices = hidden_matrices(task.blocks(model).values()) if settings.name == "muon" else set()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            rules[name] = task.update_rule(name, parameter) or (muon if parameter in matrices else adamw)
+    if settings.name == "muon" and rules and muon not in rules.values():
+        raise UserError("optimizer.name: muon updates the matrices of the model's blocks, and none of those is trained")
+    return rules
 
 
 def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:

@@ -39,7 +39,8 @@ def comparable(sums):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_stopped_run_exports_and_resumes(job, release, call):
+def test_a_stopped_run_exports_and_resumes(job, release, call, monkeypatch):
+    monkeypatch.setattr("isotrain.data.order.MOST_LISTED", 0)  # as for data so large that a new run has another order
     config, unbroken = configure(job, f"runs/{job}"), json.loads(Path("unbroken.json").read_text())[job]
     config.runtime.device = "cpu"
     status, _, said = call("export", config.output, "midway", "--checkpoint", "last", *moved_bases(config))

@@ -7,7 +7,7 @@ import pytest
 
 import isotrain
 from isotrain import UserError
-from isotrain.data import cache, streams
+from isotrain.data import cache
 from isotrain.data.cache import cached
 from isotrain.planner import trace_cache, workload
 from tests.running import assert_same_run, configure, task_of, train_until
@@ -95,15 +95,6 @@ def test_a_warm_entry_names_this_runs_file(tiny, tmp_path):
         path = write_jsonl(tmp_path / name, [*make_rows(2), {"prompt": "a"}])
         [problem] = examples_of(configure(tmp_path, tiny(), f"data.train={path}", "data.max_bad_rows=1")).rows.skipped
         assert problem.startswith(f"{path}, line 3")
-
-
-def test_a_warm_start_decodes_only_the_top_of_a_file(tiny, tmp_path, monkeypatch):
-    rows = [row | {"unused": "a" * 4000} for row in make_rows(500)]
-    examples_of(config := configure(tmp_path, tiny(), rows=rows))
-    sizes, pieces = [], streams.pieces
-    monkeypatch.setattr(streams, "pieces", lambda path: (sizes.append(len(each)) or each for each in pieces(path)))
-    assert len(examples_of(config)) == 500
-    assert 0 < sum(sizes) < (tmp_path / "train.jsonl").stat().st_size / 10
 
 
 DATED = "\n{% if strftime_now is defined %}{% set today = strftime_now('%d %b %Y') %}{{ today }}{% endif %}"

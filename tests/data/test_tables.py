@@ -9,10 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotrain import UserError
-from isotrain.config.parts import HubData
-from isotrain.data.sources import open_source
 from isotrain.data.tables import read_file
-from tests.tiny import write_jsonl
 
 WANTED = ("prompt", "label")
 CELLS = itemgetter("prompt", "label", "unused")
@@ -63,39 +60,3 @@ def test_an_error_names_the_file_line_and_field(name, content, message, tmp_path
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path / name)
-
-
-def test_a_hub_data_set_with_subset_split_and_revision(tmp_path, monkeypatch):
-    """`datasets` reads a folder that is laid out like a hub repository in the same way."""
-    import datasets
-
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    revisions, load = [], datasets.load_dataset
-    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: revisions.append(k["revision"]) or load(*a, **k))
-    repository, subsets = tmp_path / "repository", []
-    repository.mkdir()
-    for subset in "ab":
-        files = [{"split": split, "path": f"{subset}-{split}.jsonl"} for split in ("train", "valid")]
-        subsets.append({"config_name": subset, "data_files": files})
-        for file in files:
-            write_jsonl(repository / file["path"], [{"prompt": file["path"], "label": str(n)} for n in range(3)])
-    (repository / "README.md").write_text(f"---\nconfigs: {json.dumps(subsets)}\n---\n")
-
-    [part] = open_source(HubData(hub=str(repository), subset="b", split="valid[1:]", revision="v2"), "validation")
-    assert [row.values for row in part.rows(WANTED)] == [{"prompt": "b-valid.jsonl", "label": n} for n in "12"]
-    [other] = open_source(HubData(hub=str(repository), subset="a"), "train")
-    assert next(other.rows(WANTED)).text("prompt") == "a-train.jsonl"
-    assert revisions == ["v2", None] and part.digest != other.digest
-    with pytest.raises(UserError, match=r"data\.train\.hub.*'c'"):
-        open_source(HubData(hub=str(repository), subset="c"), "train")
-
-
-def test_a_hub_data_set_that_needs_another_package_names_it(monkeypatch):
-    import datasets
-
-    def load_dataset(*_, **__):
-        raise datasets.exceptions.DatasetGenerationError("An error occurred") from ImportError("install 'torchcodec'")
-
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    with pytest.raises(UserError, match=r"torchcodec.*hf download us/clips --repo-type dataset"):
-        open_source(HubData(hub="us/clips"), "train")

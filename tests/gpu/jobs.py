@@ -3,9 +3,12 @@
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 import isotrain
 from tests.families import save_tiny
 from tests.footage import configure_video, save_text_encoder, save_wan, write_footage
+from tests.pretraining.corpora import documents, stream_of
 from tests.running import configure
 from tests.sounds import configure_speech, save_encoder, save_whisper, write_recordings
 from tests.tasks.post_training.jobs import job
@@ -15,7 +18,7 @@ from tests.tiny import DROPOUT, make_rows
 
 TASKS = ["gpt2", "speech", "whisper", "stdit3", "wan"]
 #: Further models of those tasks.
-MODELS = ["llama", "lora", "gemma2", "mixtral", "wavlm", "dit", "anchored", "hybrid", "sinks", "qlora"]
+MODELS = ["llama", "lora", "gemma2", "mixtral", "wavlm", "dit", "anchored", "hybrid", "sinks", "qlora", "muon"]
 SAMPLING = ["grpo", "rloo"]
 MODELS += ["dpo", "ipo", "kto", "reward", "distill", *SAMPLING]
 #: Each card with the precision that `auto` chooses on it.
@@ -58,6 +61,13 @@ class Jobs:
     def _experts(self, folder):
         model = save_tiny("qwen3_moe", folder / "base", num_experts_per_tok=4, attention_dropout=0.2)
         return self._text(folder, model, "model.router_loss=true")
+
+    def _muon(self, folder):
+        """Pretraining: on token shards, with documents kept apart, and the wsd schedule."""
+        np.save(folder / "shard.npy", stream_of(documents(25)))
+        data = f"data={{train: {{tokens: {folder}/shard.npy}}, holdout: 0.2, max_length: 30, isolate_documents: true}}"
+        optimizer = "optimizer={name: muon, schedule: wsd, warmup: 0.25, decay: 2}"
+        return configure(folder, self._tiny("mistral"), "train.batch_size=5", data, optimizer)
 
     def _anchored(self, folder):
         """A user's own loss, with a frozen reference."""

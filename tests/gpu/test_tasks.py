@@ -32,11 +32,12 @@ COMPILED = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T
 COMPILED += [("lora", "H100", "compiled"), ("dpo", "H100", "offloaded-compiled"), ("reward", "H100", "compiled")]
 COMPILED += [("grpo", "H100", "compiled"), ("qlora", "H100", "offloaded-compiled"), ("experts", "H100", "compiled")]
 QUICK = [("gpt2", "H100", "offloaded-compiled")]
-VARIANTS = ["ipo", "kto", "rloo", "qlora"]
+VARIANTS = ["ipo", "kto", "rloo", "qlora", "muon"]
 CASES = [pytest.param(*case, marks=[] if case in QUICK else WIDE) for case in COMPILED]
 CASES += [pytest.param(name, "H100", "plain", marks=WIDE if name in VARIANTS else []) for name in TASKS + MODELS]
 CASES += [(task, "T4", "offloaded") for task in TASKS]
 CASES += [pytest.param(name, "T4", "offloaded", marks=WIDE) for name in ("dpo", "reward", "distill", "grpo", "qlora")]
+CASES += [("muon", "T4", "offloaded")]
 SHORT_RUN = "train.steps=4", "train.ema=0.5", "eval.every=4", "eval.samples=1"
 
 
@@ -134,7 +135,7 @@ def test_two_ranks(gpu, settings, jobs, card):
     settings = f"train.precision={CARDS[gpu]}", *settings
     names = [
         name
-        for name in [*TASKS, "lora", "dpo", "ipo", "kto", "reward", "distill", "grpo"]
+        for name in [*TASKS, "lora", "dpo", "ipo", "kto", "reward", "distill", "grpo", "muon"]
         if name != "whisper" or layout(3, 2) not in settings
     ]
     unbroken, stopped = (jobs("gpt2", *settings, *SHORT_RUN) for _ in range(2))
@@ -158,7 +159,7 @@ def test_tensor_and_expert_groups(size, gpu, settings, jobs, card):
     tensor = f"train.precision={CARDS[gpu]}", "parallel.tensor=2", *settings
     both = *tensor, "parallel.experts=2"
     configs = [jobs("experts", *both), jobs("qlora", *both)]
-    configs += [jobs(name, *tensor) for name in (["lora", "dpo", "grpo"] if settings or not SIMULATED else [])]
+    configs += [jobs(name, *tensor) for name in (["lora", "dpo", "grpo", "muon"] if settings or not SIMULATED else [])]
     unbroken, stopped = (jobs("experts", *both, *SHORT_RUN) for _ in range(2))
     verdicts = on_ranks(size, verify_and_resume, configs, unbroken, stopped, on_gpus=True)[0]
     assert not [str(verdict) for verdict in verdicts if not verdict.passed]

@@ -204,7 +204,9 @@ def test_two_hosts_that_share_no_disk_give_the_run_of_one_process(hosts, tiny, t
     assert losses(run) == pytest.approx(losses(alone.output), abs=1e-4)
     assert lines(run, "val_loss") == [pytest.approx(line, rel=1e-4) for line in lines(alone.output, "val_loss")]
     # The second host was sent the cache: building it there would have left a lock.
-    assert sorted(path.suffix for path in (tmp_path / "host1/cache").iterdir()) == ["", ""]
+    assert len(list(tmp_path.glob("host1/cache/*/examples.arrow"))) == 2 and not list(
+        tmp_path.glob("host1/cache/*.lock")
+    )
     assert not (tmp_path / "host1/run").exists()
 
 

@@ -26,6 +26,32 @@ class Earlier:
     #: The day that its data was prepared for, if that is known.
     first_day: str | None
 
+    @property
+    def predates_computed_order(self) -> bool:
+        """Such a run lists each epoch's order, and knows text by the first release's hash."""
+        return "order" not in self.summary
+
+    @property
+    def has_listed_order(self) -> bool:
+        return self.summary.get("order", "listed") == "listed"
+
+    @property
+    def warmup_steps(self) -> int:
+        """A share of the run is one of the length that it started with."""
+        return self.summary.get("warmup_steps", self.config.shared.optimizer.warmup)
+
+
+def find_trunk(config: TaskConfig, world: World) -> Earlier | None:
+    """The run of `train.branch_from`, as it was at that checkpoint."""
+    if config.train.branch_from is None:
+        return None
+    try:
+        checkpoint = locate(Path(config.train.branch_from), world=world)
+    except UserError as error:
+        raise UserError(f"train.branch_from: {error}") from None
+    day = value_at(checkpoint.config.tree, "data.date")
+    return Earlier(checkpoint.config, checkpoint.state["summary"], checkpoint, finished=False, first_day=day)
+
 
 def find_earlier(folder: RunFolder, world: World) -> Earlier | None:
     """Every rank calls this."""

@@ -5,16 +5,17 @@ from collections import Counter
 from isotrain.checkpoints.format import published
 from isotrain.checkpoints.saver import total_bytes
 from isotrain.checkpoints.state import State
-from isotrain.config.sections import Checkpoint
+from isotrain.config.sections import TaskConfig
 from isotrain.engine.exporting import exported_bytes, scratch_bytes
 from isotrain.errors import UserError
 from isotrain.files import free_disk, nearest_existing
 from isotrain.run.folder import RunFolder
 
 
-def most_checkpoints(settings: Checkpoint, validates: bool) -> int:
-    """On disk at once: the newest ones, the best one, and one that is being written."""
-    return settings.keep + (2 if validates else 1)
+def most_checkpoints(config: TaskConfig, validates: bool) -> int:
+    """On disk at once: the newest ones, one that is being written, the best one, and the last one before a decay."""
+    others = [True, validates, config.optimizer.schedule == "wsd" and config.optimizer.decay > 0]
+    return config.checkpoint.keep + sum(others)
 
 
 def check_room(state: State, folder: RunFolder, steps_left: int, validates: bool) -> int:
@@ -27,7 +28,7 @@ def check_room(state: State, folder: RunFolder, steps_left: int, validates: bool
     checkpoint = total_bytes(state.tensors()) if settings.enabled else 0
     present = sum(path.stat().st_size for path in folder.model.glob("*.safetensors"))
     existing = len(published(folder.checkpoints))
-    count = min(existing + steps_left, most_checkpoints(settings, validates)) - existing
+    count = min(existing + steps_left, most_checkpoints(engine.config, validates)) - existing
     checkpoints = max(count, min(steps_left, 1)) * checkpoint
     # A new model is written beside the old one. A sharded one passes through the run folder, a part at a time.
     scratch = scratch_bytes(engine.task, engine.model, engine.world.size)

@@ -1,21 +1,32 @@
 """Decides whether a command is the same run as the one that its output folder holds."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from isotrain.checkpoints.format import folder_name
 from isotrain.checkpoints.resume import Earlier
 from isotrain.config.fields import Setting, Trait, flattened, setting_for, settings_of, value_at
-from isotrain.config.sections import TaskConfig
+from isotrain.config.sections import Optimizer, TaskConfig
+from isotrain.data.run_data import RunData
 from isotrain.errors import UserError
 from isotrain.hub.location import hub_references, split_revision
-from isotrain.optim.schedule import lr_factor
+from isotrain.optim.schedule import lr_factor, steps_before_decay, warmup_steps
 from isotrain.terminal import log
 
+# What a branch may change, beside its length and its data.
+_OF_A_BRANCH = ["train.branch_from", "optimizer.schedule", "optimizer.schedule_steps", "optimizer.decay"]
+_OF_A_BRANCH += ["optimizer.decay_shape", "optimizer.final_lr", "optimizer.final_share"]
 
-def check_same_run(config: TaskConfig, steps: int, data: Mapping[str, Any], earlier: Earlier) -> None:
-    changes = [*_changed_settings(config, earlier), *_changed_commits(config, earlier), *_changed_data(data, earlier)]
+
+def check_same_run(config: TaskConfig, data: RunData, earlier: Earlier) -> None:
+    steps = data.steps
+    changes = [
+        *_changed_settings(config, earlier),
+        *_changed_commits(config, earlier),
+        *_changed_data(data, earlier).values(),
+    ]
     old_steps, checkpoint = earlier.summary["steps"], earlier.checkpoint
     is_only_longer = checkpoint is not None and steps > old_steps and not changes
     if is_only_longer and config.checkpoint.extend:
@@ -41,13 +52,35 @@ def check_same_run(config: TaskConfig, steps: int, data: Mapping[str, Any], earl
     raise UserError(f"output: {config.output} holds another run: {'; '.join(changes)}.\n" + "\n".join(ways))
 
 
-def _changed_settings(config: TaskConfig, earlier: Earlier) -> Iterator[str]:
+def check_branch(config: TaskConfig, data: RunData, trunk: Earlier) -> Collection[str]:
+    """Returns the splits in which it has other data."""
+    step, name = trunk.summary["step"], config.train.branch_from
+    if changes := [*_changed_settings(config, trunk, _OF_A_BRANCH), *_changed_commits(config, trunk)]:
+        raise UserError(
+            "train.branch_from: a branch may change only the length, the decay and the data, "
+            f"but {'; '.join(changes)}. To take only the weights, use model.start_from"
+        )
+    if data.steps <= step:
+        raise UserError(
+            f"train.branch_from: {name} is of step {step:,}, and this run ends at step {data.steps:,}. "
+            "The length counts from the start of that run, so raise it"
+        )
+    other_data = _changed_data(data, trunk)
+    for change in other_data.values():
+        log.warning(f"The branch has other data: {change}.")
+    before = _rate(trunk.config.shared.optimizer, trunk, step, trunk.summary["steps"])
+    if before != (now := _rate(config.optimizer, trunk, step, data.steps)):
+        log.warning(f"The learning rate jumps: step {step:,} had {before:.3g}, and this schedule has {now:.3g} there.")
+    return other_data.keys()
+
+
+def _changed_settings(config: TaskConfig, earlier: Earlier, allowed: Collection[str] = ()) -> Iterator[str]:
     settings, same_models = settings_of(type(config)), _keys_of_same_hub_models(config, earlier)
     then, now = dict(flattened(earlier.config.tree)), dict(flattened(config.model_dump(mode="json")))
     for key in then | now:
         setting = setting_for(key, settings)
         # Older runs have also recorded the defaults of other tasks' settings.
-        if setting is None or Trait.MAY_CHANGE_ON_RESUME in setting.traits or key in same_models:
+        if setting is None or Trait.MAY_CHANGE_ON_RESUME in setting.traits or key in [*same_models, *allowed]:
             continue
         old, new = then.get(key), now.get(key)
         is_new_setting = key not in then and key == setting.key and new == setting.field.default
@@ -92,24 +125,39 @@ def _changed_commits(config: TaskConfig, earlier: Earlier) -> Iterator[str]:
             yield f"model.commits had {name} at {commit}, and has it at {config.model.commits[name]}"
 
 
-def _changed_data(data: Mapping[str, Any], earlier: Earlier) -> Iterator[str]:
-    for split, content in data.items():
-        old = earlier.summary["data"][split]
-        if old != content:
-            yield f"data.{split} was {_describe(old)}, and is {_describe(content)}"
+def _changed_data(data: RunData, earlier: Earlier) -> dict[str, str]:
+    then, now = earlier.summary["data"], data.identity(as_first_release=earlier.predates_computed_order)
+    changed = [split for split in now if then[split] != now[split]]
+    return {split: f"data.{split} was {_describe(then[split])}, and is {_describe(now[split])}" for split in changed}
 
 
 def _describe(content: Mapping[str, Any] | None) -> str:
     return "absent" if content is None else f"{content['examples']:,} examples with the hash {content['digest'][:12]!r}"
 
 
+def _rate(settings: Optimizer, earlier: Earlier, step: int, steps: int) -> float:
+    return settings.lr * lr_factor(settings.replace(warmup=earlier.warmup_steps), step, steps)
+
+
 def _schedule_change(config: TaskConfig, steps: int, earlier: Earlier) -> str:
-    settings, step = config.optimizer, earlier.summary["step"]
-    if settings.schedule == "constant" or settings.schedule_steps:
-        return "The rate doesn't depend on the length, so it becomes the very run that was this long from the start."
-    last = settings.lr * lr_factor(settings, step, earlier.summary["steps"])
-    following = settings.lr * lr_factor(settings, step + 1, steps)
-    return (
-        f"The {settings.schedule} schedule stretches over the new length: the rate goes from {last:.3g} at step {step} "
-        f"to {following:.3g} at the next, so it differs from a run that was this long from the start."
-    )
+    settings, step, old_steps = config.optimizer, earlier.summary["step"], earlier.summary["steps"]
+    pinned = settings.replace(warmup=earlier.warmup_steps)
+    stable_until = steps_before_decay(pinned, old_steps)
+    if (
+        settings.schedule == "constant"
+        or settings.schedule_steps
+        or (settings.schedule == "wsd" and step <= stable_until)
+    ):
+        but = (
+            f", but for its warm-up of {pinned.warmup} steps" if pinned.warmup != warmup_steps(settings, steps) else ""
+        )
+        return f"No rate so far depends on the length, so it becomes the very run that was this long at first{but}."
+    last, following = _rate(settings, earlier, step, old_steps), _rate(settings, earlier, step + 1, steps)
+    jump = f"the rate goes from {last:.3g} at step {step} to {following:.3g} at the next"
+    if settings.schedule != "wsd":
+        return (
+            f"The {settings.schedule} schedule stretches over the new length: {jump}, so it differs from a run that "
+            "was this long from the start."
+        )
+    stable = Path(config.output, "checkpoints", folder_name(stable_until))
+    return f"Its decay has begun, so {jump}. To go on from before the decay, add output=NEW train.branch_from={stable}"

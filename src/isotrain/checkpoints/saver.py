@@ -32,7 +32,7 @@ from isotrain.memory.spill import releasing_pages
 from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.files import receive_files, sees_main_folder, send_files
 from isotrain.parallel.shards import local_tensor
-from isotrain.run.folder import RunFolder, to_json
+from isotrain.run.folder import LAST_STABLE_STEP, RunFolder, to_json
 from isotrain.terminal import log, working
 
 # How long a rank that has met an error waits to see whether all have.
@@ -209,10 +209,14 @@ class Saver:
             return {path.name: describe_file(path) for path in paths}
 
     def _rotate(self) -> None:
-        """Keep the newest ones, and the best one that each of them names: a resume from any of them may need it."""
+        """Keep the newest ones, and the best one that each of them names: a resume from any of them may need it.
+
+        The last one before a decay stays too, to branch from.
+        """
         every = published(self.folder.checkpoints)
-        kept = set(list(every)[-self.settings.keep :])
-        for step in list(kept):
+        newest = list(every)[-self.settings.keep :]
+        kept = {*newest, self.state.summary.get(LAST_STABLE_STEP)}
+        for step in newest:
             try:
                 kept.add(json.loads((every[step] / STATE).read_text(encoding="utf-8"))["summary"]["best_step"])
             except (OSError, ValueError, KeyError):

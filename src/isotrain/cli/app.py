@@ -169,6 +169,22 @@ def plan(
 
 
 @app.command()
+def prepare(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None) -> None:
+    """Fill the cache with all cores, and train nothing. The same command again goes on where it stopped.
+
+    Example: isotrain prepare job.yaml
+    """
+    checked = _load(config, overrides, None, nproc)
+    import isotrain
+    from isotrain.cli.ranks import on_ranks
+
+    def command() -> None:
+        isotrain.prepare(checked)
+
+    on_ranks(checked.without_layout(), nproc, command)
+
+
+@app.command()
 def preview(
     config: ConfigName,
     overrides: Overrides = None,

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from isotrain.caching import cache_folder
+from isotrain.caching import cache_folder, content_key
 from isotrain.config.sections import Split, TaskConfig
 from isotrain.data.cache import recording_keys
 from isotrain.data.examples import Examples
 from isotrain.data.features import FeatureCache
+from isotrain.data.memos import remembered
 from isotrain.data.order import Order
 from isotrain.data.reading import HELD_OUT
-from isotrain.data.run_data import RunData
+from isotrain.data.run_data import RunData, count_steps
 from isotrain.errors import UserError
 from isotrain.memory.allocator import trim_heap
 from isotrain.parallel.files import share_folder
@@ -21,6 +22,9 @@ from isotrain.task import Task
 from isotrain.terminal import log
 
 T = TypeVar("T")
+
+# Comparing so many with the validation examples takes about a second.
+_MOST_COMPARED_TOKENS = 2**25
 
 
 def list_data(task: Task, config: TaskConfig, world: World) -> RunData:
@@ -32,12 +36,16 @@ def list_data(task: Task, config: TaskConfig, world: World) -> RunData:
     order = Order(len(training), batch_size, config.seed, shuffle, training.mixture, task.steps_per_batch)
     if validation is not None:
         world.on_main(lambda: _warn_of_overlap(training, validation))
-    steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    return RunData(training, validation, order, steps)
+    return RunData(training, validation, order, count_steps(config.train, training, order))
 
 
 def load_examples(task: Task, split: Split, world: World) -> Examples | None:
-    examples: Examples | None = main_process_first(lambda: task.examples(split), world, task.hub_commits)
+    examples: Examples | None
+    task.world = world
+    if task.lists_examples_together():
+        examples = task.examples(split)
+    else:
+        examples = main_process_first(lambda: task.examples(split), world, task.hub_commits)
     if examples is not None and callable(examples.digest):
         raise UserError(f"{type(examples).__name__}.digest has to be a string or a property, and not a method")
     identities = world.each(lambda: None if examples is None else (len(examples), examples.digest))
@@ -58,12 +66,26 @@ def load_examples(task: Task, split: Split, world: World) -> Examples | None:
 
 
 def _warn_of_overlap(training: Examples, validation: Examples) -> None:
-    held_out = list(validation.fingerprints())
-    in_both = set(held_out).intersection(training.fingerprints()) if held_out else set()
-    if numbers := [number for number, fingerprint in enumerate(held_out, start=1) if fingerprint in in_both]:
+    trained_on = training.file_digests()
+    if trained_on and len(training) * training.mean_size(range(len(training))) > _MOST_COMPARED_TOKENS:
+        log.info("data.train is large, so only its files are compared with data.validation, and not its examples.")
+        if shared := [name for digest, name in validation.file_digests().items() if digest in trained_on]:
+            log.warning(f"data.validation: {shared[0]} is also in data.train, so its metrics flatter the model.")
+        return
+
+    def compare() -> list[int]:
+        held_out = list(validation.fingerprints())
+        in_both = set(held_out).intersection(training.fingerprints()) if held_out else set()
+        numbers = [number for number, fingerprint in enumerate(held_out, start=1) if fingerprint in in_both]
+        return [len(numbers), len(held_out), min(numbers, default=0)]
+
+    identity = [(type(each).__name__, len(each), each.digest) for each in (training, validation)]
+    is_known_by_content = training.digest and validation.digest
+    count, total, first = remembered(content_key("overlap", identity), compare) if is_known_by_content else compare()
+    if count:
         log.warning(
-            f"data.validation: {len(numbers):,} of its {len(held_out):,} examples are also in data.train, such as "
-            f"number {numbers[0]}, so its metrics flatter the model."
+            f"data.validation: {count:,} of its {total:,} examples are also in data.train, such as "
+            f"number {first}, so its metrics flatter the model."
         )
 
 

@@ -40,7 +40,7 @@ class Job:
     def recorded_config(self, plan: Plan) -> TaskConfig:
         """What the run folder keeps: a config that gives this very run again."""
         config = with_commits(plan.written_into(self.config), self.task.hub_commits)
-        if config.train.steps is None and config.train.epochs is None:
+        if config.train.steps is None and config.train.epochs is None and config.train.tokens is None:
             return config.replace(train=config.train.replace(epochs=1))
         return config
 

@@ -177,7 +177,7 @@ def _disk_bytes(planner: Planner, estimate: Estimate) -> dict[str, int]:
     settings, processes = planner.config.checkpoint, planner.machine.processes
     validates = planner.data.validation is not None
     models = 2 if validates else 1  # a better model is written beside the old one
-    checkpoints = min(most_checkpoints(settings, validates), planner.data.steps) if settings.enabled else 0
+    checkpoints = min(most_checkpoints(planner.config, validates), planner.data.steps) if settings.enabled else 0
     return {
         "offload": processes * estimate.offloaded_bytes if estimate.choice.offload == "disk" else 0,
         "cache": planner.cache_bytes,

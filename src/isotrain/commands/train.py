@@ -3,37 +3,37 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoints.format import Checkpoint, Damaged, folder_name, open_checkpoint
-from isotrain.checkpoints.resume import Earlier, earlier_memory_choice, find_earlier, with_earlier_choices
+from isotrain.checkpoints.resume import earlier_memory_choice, find_earlier
 from isotrain.checkpoints.room import check_room
-from isotrain.checkpoints.same_run import check_same_run
 from isotrain.checkpoints.saver import Saver
 from isotrain.checkpoints.state import State, load_references, load_task_state, load_weights
 from isotrain.commands.best_metric import choose_best_metric
+from isotrain.commands.continuing import Start, find_start
 from isotrain.commands.data import prepare_data
-from isotrain.commands.job import Job, OwnTask, checked, logging_for, open_job, with_commits
+from isotrain.commands.job import Job, OwnTask, checked, logging_for
 from isotrain.commands.reference import load_starting_weights, reference_pass_for, score_with_separate_reference
 from isotrain.commands.starting import choose_plan, find_origin, start_engine
 from isotrain.config.fields import value_at
-from isotrain.config.sections import TaskConfig
+from isotrain.config.sections import Optimizer, TaskConfig
 from isotrain.engine.engine import Engine
 from isotrain.engine.update import Updater
 from isotrain.errors import Stopped, brief
 from isotrain.loop import Loop
+from isotrain.optim.schedule import steps_before_decay, warmup_steps
 from isotrain.output import forgiving_output
 from isotrain.parallel.gpus import local_device, warn_of_unusable_gpu
 from isotrain.parallel.signals import stop_requests
 from isotrain.parallel.world import World, join_world
 from isotrain.planner.search import Forecast
-from isotrain.run.folder import FORMAT_VERSION, RunFolder, to_json
+from isotrain.run.folder import FORMAT_VERSION, LAST_STABLE_STEP, RunFolder, to_json
 from isotrain.run.profile import Profiler
 from isotrain.run.progress import StepProgress
-from isotrain.run.record import Record, describe_metrics, new_summary
+from isotrain.run.record import Record, describe_metrics
 from isotrain.run.trackers import check_installed
 from isotrain.tasks.user_code import source_digest
 from isotrain.terminal import log, working
@@ -52,24 +52,15 @@ def train(original: TaskConfig, task: OwnTask = None) -> dict[str, Any]:
     ):
         warn_of_unusable_gpu(config.runtime)
         world.on_main(folder.claim)
-        earlier = find_earlier(folder, world)
-        checkpoint = memory_choice = None
-        if earlier is None:
-            job = open_job(original, world, task, config)
-        else:
-            job = _reopen_job(original, config, task, world, earlier)
-            if earlier.finished and earlier.summary["steps"] == job.data.steps:
-                log.info(f"This run is finished: all {job.data.steps:,} steps are done.")
-                summary = world.on_main(folder.read_summary)
-                _conclude(summary, folder)
-                return summary
-            checkpoint = earlier.checkpoint
-            memory_choice = earlier_memory_choice(job.config, earlier, local_device(config.runtime).type, world.size)
-            if checkpoint is None:
-                log.warning("An earlier attempt stopped before its first checkpoint; starting again from step 1.")
+        start = find_start(original, config, task, world, find_earlier(folder, world))
+        job = start.job
+        if start.is_finished:
+            log.info(f"This run is finished: all {job.data.steps:,} steps are done.")
+            summary = world.on_main(folder.read_summary)
+            _conclude(summary, folder)
+            return summary
 
-        origin = None if checkpoint else find_origin(job, world)
-        state = _prepare_state(job, choose_plan(job, world, memory_choice), world, checkpoint, origin)
+        state = _prepare_state(start, world)
         best_metric = choose_best_metric(job, state)
         steps_left, validates = job.data.steps - state.summary["step"], job.data.validation is not None
         folder.reserved_bytes = world.on_main(lambda: check_room(state, folder, steps_left, validates))
@@ -81,53 +72,42 @@ def train(original: TaskConfig, task: OwnTask = None) -> dict[str, Any]:
             record = Record(state.config, folder, progress, state.summary)
             profiler = Profiler(record, job.data.steps, config.runtime.profile)
             loop = Loop(state, job.data, best_metric, record, Saver(state, folder), profiler)
-            _run(loop, before=lambda: _restore_best_model(loop, checkpoint))
+            _run(loop, before=lambda: _restore_best_model(loop, start.checkpoint))
         _conclude(record.summary, folder)
     return json.loads(to_json({"format_version": FORMAT_VERSION, **record.summary}))
 
 
-def _reopen_job(original: TaskConfig, config: TaskConfig, task: OwnTask, world: World, earlier: Earlier) -> Job:
-    """As the earlier attempt had it, or an error if this command is another run."""
-    then = earlier.config.shared
-    config = with_commits(config, then.model.commits | config.model.commits)  # the hub's branches may have moved since
-    job = open_job(original, world, task, config, earlier.first_day)
-    if earlier.checkpoint is not None:
-        job.task.resume_notes(earlier.checkpoint.state["task"] or {})
-    if job.config.task != config.task:  # it is named after the caller's class, which may have had another name
-        job = replace(job, config=job.config.replace(task=then.task))
-    job = replace(job, config=with_earlier_choices(job.config, earlier, local_device(config.runtime).type))
-    check_same_run(with_commits(job.config, job.task.hub_commits), job.data.steps, job.data.identity(), earlier)
-    if not earlier.finished and earlier.summary.get("task_source") not in (None, source_digest(config.task)):
-        log.warning(
-            f"task: the file of {config.task} has changed since the run was saved. It goes on with the new code."
-        )
-    return job
-
-
-def _prepare_state(
-    job: Job, forecast: Forecast, world: World, checkpoint: Checkpoint | None, origin: Checkpoint | None
-) -> State:
-    config, data = job.config, job.data
-    if config.optimizer.warmup > data.steps:
-        log.warning(f"optimizer.warmup ({config.optimizer.warmup}) outlasts the run's {data.steps} steps.")
+def _prepare_state(start: Start, world: World) -> State:
+    job, earlier, checkpoint = start.job, start.earlier, start.checkpoint
+    config, data, memory_choice = job.config, job.data, None
+    warmup = warmup_steps(config.optimizer, data.steps)
+    if earlier is not None:
+        warmup = earlier.warmup_steps
+        memory_choice = earlier_memory_choice(config, earlier, local_device(config.runtime).type, world.size)
+    origin = None if checkpoint else find_origin(job, world)
+    forecast = choose_plan(job, world, memory_choice)
+    schedule = _announce_schedule(config.optimizer.replace(warmup=warmup), data.steps)
 
     prepare_data(data, world)
     references = reference_pass_for(job, data.steps)
     if checkpoint is not None:
-        load_references(checkpoint, references.values, world)
+        if not start.changed_splits:
+            load_references(checkpoint, references.values, world)
         references.resume(checkpoint.state["summary"].get("reference"))
     score_with_separate_reference(job, references, world)
     engine = start_engine(job, forecast, world)
     if checkpoint is not None and references.is_needed:  # the run has been extended to examples that are new to it
         load_starting_weights(engine)
         references.run(engine)
-    summary = (checkpoint.state["summary"] if checkpoint else new_summary()) | _announce(engine, job, forecast)
-    state = State(engine, Updater(engine, data.steps), job.recorded_config(forecast.plan), summary, references.values)
+    summary = start.summary() | _announce(engine, job, forecast) | schedule
+    updater = Updater(engine, data.steps, warmup)
+    state = State(engine, updater, job.recorded_config(forecast.plan), summary, references.values)
     if checkpoint is not None:
         with working("Reading the checkpoint"):
             state.restore(checkpoint)
-        summary |= {"checkpoint_step": checkpoint.step, "resumed_at": [*summary.get("resumed_at", []), checkpoint.step]}
-        log.info(f"Resuming after step {checkpoint.step}, from {checkpoint.path}")
+        log.info(
+            f"{'Branching' if start.is_branch else 'Resuming'} after step {checkpoint.step}, from {checkpoint.path}"
+        )
     elif origin is not None:
         state.start_from(origin)
         name = value_at(origin.config.tree, "model.name")
@@ -136,6 +116,20 @@ def _prepare_state(
     if references.summary() is not None:
         summary["reference"] = references.summary()
     return state
+
+
+def _announce_schedule(settings: Optimizer, steps: int) -> dict[str, Any]:
+    """Say what has to be said of it, and return its part of the summary."""
+    if settings.warmup > steps:
+        log.warning(f"optimizer.warmup ({settings.warmup}) outlasts the run's {steps} steps.")
+    if settings.schedule != "wsd":
+        return {"warmup_steps": settings.warmup}
+    stable_until = steps_before_decay(settings, steps)
+    decay = f"decays in the last {steps - stable_until:,}" if stable_until < steps else "never decays"
+    log.info(f"The learning rate warms up for {settings.warmup:,} steps, and {decay}.")
+    if settings.decay > max(1, steps - settings.warmup):
+        log.warning(f"optimizer.decay ({settings.decay}) is longer than the run after its warm-up.")
+    return {"warmup_steps": settings.warmup, LAST_STABLE_STEP: stable_until}
 
 
 def _restore_best_model(loop: Loop, checkpoint: Checkpoint | None) -> None:
@@ -194,6 +188,8 @@ def _conclude(summary: dict[str, Any], folder: RunFolder) -> None:
     spent = timedelta(seconds=round(summary["seconds"]))
     loss = math.nan if summary.get("loss") is None else summary["loss"]
     log.info(f"{summary['step']:,} steps on {summary['tokens']:,} tokens took {spent}; the last loss was {loss:.4f}")
+    for number, source in enumerate(summary.get("sources", [])):
+        log.info(f"data.train.{number}: {source['tokens']:,} tokens, {source['epochs']:.3g} epochs")
     if summary["best_step"] is not None:
         log.info(f"Best, after step {summary['best_step']}: {describe_metrics(summary['best'])}")
     log.info(f"The model is in {folder.model}")
@@ -222,6 +218,7 @@ def _announce(engine: Engine, job: Job, forecast: Forecast) -> dict[str, Any]:
         "rows": data.training.rows.summary(),
         "validation_rows": None if data.validation is None else data.validation.rows.summary(),
         "data": data.identity(),
+        "order": "listed" if data.order.is_listed else "computed",
         "task_source": source_digest(job.config.task),
         "parameters": total,
         "trainable_parameters": trainable,

@@ -81,8 +81,8 @@ def anchor_paths(tree: Tree, folder: Path, config_class: type[Section]) -> None:
 def _anchored(value: object, folder: Path) -> object:
     if isinstance(value, list):
         return [_anchored(item, folder) for item in value]
-    if isinstance(value, dict) and "source" in value:
-        return value | {"source": _anchored(value["source"], folder)}
+    if isinstance(value, dict):
+        return value | {key: _anchored(value[key], folder) for key in ("source", "tokens") if key in value}
     if isinstance(value, str) and (code := re.fullmatch(r"(.+\.py)(:\w+)", value)):
         return anchored_path(code[1], folder) + code[2]
     if isinstance(value, str | os.PathLike) and str(value):

@@ -87,10 +87,19 @@ class HubData(Section):
 Files = Name | Annotated[list[Name], Field(min_length=1)]
 
 
+class TokenFiles(Section):
+    """Shards of tokens, which are read where they are."""
+
+    tokens: Files
+    """[Token shards](pretraining.md#token-shards): a file, a pattern or a list of them."""
+    dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
+    """The type of the tokens. A file without a header needs it."""
+
+
 class Weighted(Section):
     """One source of a mix. Its share of the samples is its share of the weights."""
 
-    source: Files | HubData
+    source: Files | HubData | TokenFiles
     weight: Positive
 
 
@@ -98,7 +107,7 @@ class SyntheticData(Section):
     """Data that a task makes up itself."""
 
 
-Source = Files | HubData | Annotated[list[Weighted], Field(min_length=1)]
+Source = Files | HubData | TokenFiles | Annotated[list[Weighted], Field(min_length=1)]
 
 # A resumed run compares its data by content, so these may change.
 T = TypeVar("T")

@@ -47,20 +47,30 @@ class Data(Section):
 class Train(Section):
     batch_size: Count = 8
     """The number of samples in one update, over all processes. Gradient accumulation follows from it."""
-    # A resumed run compares its length in steps, whichever of the two gave it.
-    steps: Annotated[Count | None, Replaces("epochs"), Trait.MAY_CHANGE_ON_RESUME] = None
-    """The number of updates. Without this or `epochs`, a run has one epoch."""
-    epochs: Annotated[Count | None, Replaces("steps"), Trait.MAY_CHANGE_ON_RESUME] = None
+    # A resumed run compares its length in steps, whichever of the three gave it.
+    steps: Annotated[Count | None, Replaces("epochs"), Replaces("tokens"), Trait.MAY_CHANGE_ON_RESUME] = None
+    """The number of updates. Without this, `epochs` or `tokens`, a run has one epoch."""
+    epochs: Annotated[Count | None, Replaces("steps"), Replaces("tokens"), Trait.MAY_CHANGE_ON_RESUME] = None
     """The number of passes over the data. An epoch uses every sample once, so its last batch may be short."""
+    tokens: Annotated[Count | None, Replaces("steps"), Replaces("epochs"), Trait.MAY_CHANGE_ON_RESUME] = None
+    """A [budget of tokens](pretraining.md#the-length-of-a-run), such as `1e10`, which is rounded up to whole steps."""
+    branch_from: PathName | None = None
+    """Another run's checkpoint, [from which this one goes on](pretraining.md#branching-a-decay) with its optimizer."""
     precision: Annotated[Auto | Precision, Trait.APPLIES_AFTER_TRAINING] = "auto"
     """The [type](config.md#precision) that the forward and backward passes compute in."""
     ema: Fraction | None = None
     """The decay of an exponential moving average of the weights, which is then what is evaluated and exported."""
 
+    @field_validator("tokens", mode="before")
+    @classmethod
+    def _exponents_are_counts(cls, tokens: Any) -> Any:
+        return int(tokens) if isinstance(tokens, float) and tokens.is_integer() else tokens
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("set train.steps or train.epochs, not both")
+        given = [f"train.{key}" for key in ("steps", "epochs", "tokens") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"set {given[0]} or {given[1]}, not both")
         return self
 
 
@@ -74,22 +84,30 @@ class ParameterGroup(Section):
 
 
 class Optimizer(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """[`muon`](pretraining.md#muon) updates the blocks' matrices, and leaves all other parameters to AdamW."""
     lr: NonNegative = 1e-4
     """The peak learning rate. The [post-training tasks](post-training.md#defaults) have their own defaults."""
     final_lr: NonNegative = 0.0
-    """The learning rate that `linear` and `cosine` would reach one step after the last."""
+    """The learning rate that `linear`, `cosine` and `wsd` would reach one step after the last."""
     weight_decay: NonNegative = 0.0
     """Decoupled weight decay, on every trained parameter unless a group says otherwise."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """The decay rates of AdamW's first and second moments."""
     eps: Positive = 1e-8
     """AdamW's epsilon, added to the denominator for numerical stability."""
+    momentum: Fraction = 0.95
+    """Muon's Nesterov momentum."""
     clip: NonNegative | None = 1.0
     """The largest gradient norm; 0 or null turns gradient clipping off."""
-    schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    """How the learning rate falls after the warm-up."""
-    warmup: Natural = 0
-    """The number of warm-up steps. As in transformers, the first of them has the learning rate 0."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """How the learning rate falls after the warm-up. [`wsd`](pretraining.md#warm-up-stable-decay) holds it first."""
+    warmup: Natural | Fraction = 0
+    """The number of warm-up steps, or below 1 their share of the run. As in transformers, the first has the rate 0."""
+    decay: Natural | Fraction = 0.1
+    """For `wsd`: the number of last steps in which the learning rate falls, or below 1 their share of the run."""
+    decay_shape: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    """For `wsd`: how the learning rate falls."""
     warmup_shape: Literal["linear", "log"] = "linear"
     """How the learning rate rises during the warm-up."""
     warmup_start: Probability = 0.0
@@ -116,7 +134,17 @@ class Optimizer(Section):
             raise ValueError("set optimizer.final_lr or optimizer.final_share, not both")
         for key in ("final_lr", "final_share", "schedule_steps"):
             if getattr(self, key) and self.schedule == "constant":
-                raise ValueError(f"optimizer.{key} needs optimizer.schedule linear or cosine")
+                raise ValueError(f"optimizer.{key} needs optimizer.schedule linear, cosine or wsd")
+        if self.schedule == "wsd" and self.schedule_style == "deepspeed":
+            raise ValueError("optimizer.schedule_style: DeepSpeed has no wsd schedule; leave the style out")
+        return self
+
+    @model_validator(mode="after")
+    def _no_unread_setting(self) -> Self:
+        readers = {"momentum": ("name", "muon"), "decay": ("schedule", "wsd"), "decay_shape": ("schedule", "wsd")}
+        for key, (choice, reader) in readers.items():
+            if getattr(self, key) != type(self).model_fields[key].default and getattr(self, choice) != reader:
+                raise ValueError(f"optimizer.{key} needs optimizer.{choice} {reader}")
         return self
 
 
@@ -141,7 +169,7 @@ class Checkpoint(Section):
     minutes: Positive | None = 15.0
     """Minutes between checkpoints. It applies together with `every`."""
     keep: Count = 2
-    """How many of the newest checkpoints are kept, beside the best one."""
+    """How many of the newest checkpoints are kept, beside the best one and the last one before `wsd`'s decay."""
     extend: bool = False
     """Lets a resumed run have more steps than it was started with."""
 
@@ -243,6 +271,10 @@ class TaskConfig(Section):
     memory: Annotated[Memory, Trait.MAY_CHANGE_ON_RESUME] = Memory()
     runtime: Annotated[Runtime, Trait.MAY_CHANGE_ON_RESUME, Trait.APPLIES_AFTER_TRAINING] = Runtime()
     trackers: Annotated[Trackers, Trait.MAY_CHANGE_ON_RESUME] = Trackers()
+
+    def without_layout(self) -> Self:
+        """For work that any number of processes can do, whatever layout will train."""
+        return self.replace(parallel=Parallel(timeout=self.parallel.timeout))
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:

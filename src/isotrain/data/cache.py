@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import json
 import mmap
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -37,6 +38,8 @@ class Entry(NamedTuple):
     #: A hash of the table's values: the same for the same examples, whatever files or versions they came from.
     digest: str
     mapping: pa.Buffer
+    #: What its maker has noted about it.
+    facts: dict[str, Any]
 
     def release(self) -> None:
         """What has been read leaves resident memory, which would otherwise grow to the size of the data."""
@@ -66,21 +69,30 @@ def recording_keys() -> Iterator[list[str]]:
         _used.reset(token)
 
 
-def cached(key: str, schema: pa.Schema, prepare: Prepare) -> Entry:
-    """The table under `key`. One process runs `prepare`, which counts its rows as it goes, while the others wait."""
+def record_keys(keys: Iterable[str]) -> None:
+    if (used := _used.get()) is not None:
+        used.extend(keys)
+
+
+def cached(
+    key: str, schema: pa.Schema, prepare: Prepare, facts: Callable[[], dict[str, Any]] = dict, is_large: bool = False
+) -> Entry:
+    """The table under `key`. One process runs `prepare`, which counts its rows as it goes, while the others wait.
+
+    `facts` is called after it. An entry that is one of many `is_large`, whatever its own size.
+    """
     folder = cache_folder() / key
-    if (keys := _used.get()) is not None:
-        keys.append(key)
-    if (found := _open(folder)) is not None:
+    record_keys([key])
+    if (found := _open(folder, is_large)) is not None:
         return found
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if (found := _open(folder)) is None:
+            if (found := _open(folder, is_large)) is None:
                 if folder.exists():
                     log.warning(f"{folder} is damaged, or has no checksum yet. It is made again.")
-                _write(folder, schema, prepare)
-                found = _open(folder)
+                _write(folder, schema, prepare, facts)
+                found = _open(folder, is_large)
     except OSError as error:
         raise UserError(f"can't write the cache in {folder.parent} ({error}); ISOTRAIN_CACHE moves it") from None
     assert found is not None
@@ -91,14 +103,20 @@ def is_cached(key: str) -> bool:
     return _checked_notes(cache_folder() / key) is not None
 
 
-def _checked_notes(folder: Path) -> dict[str, Any] | None:
+def present_keys(keys: Iterable[str]) -> set[str]:
+    """Those that have an entry, whole or not. It asks the file system once, however many they are."""
+    folder = cache_folder()
+    return set(keys).intersection(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208
+
+
+def _checked_notes(folder: Path, is_large: bool = False) -> dict[str, Any] | None:
     """None if the entry is absent or damaged."""
     table, checked = folder / _TABLE, folder / _CHECKED
     try:
         notes = dict(json.loads((folder / _NOTES).read_bytes()))
         if notes.pop("own_checksum") != content_key(folder.name, notes):
             return None
-        is_large, now = table.stat().st_size > _ALWAYS_CHECKED_BYTES, stamp(table).encode()
+        is_large, now = is_large or table.stat().st_size > _ALWAYS_CHECKED_BYTES, stamp(table).encode()
         if is_large and checked.is_file() and checked.read_bytes() == now:
             return notes
         if checksum(table) != notes["checksum"]:
@@ -111,28 +129,41 @@ def _checked_notes(folder: Path) -> dict[str, Any] | None:
     return notes
 
 
-def _open(folder: Path) -> Entry | None:
-    if (notes := _checked_notes(folder)) is None:
+def _open(folder: Path, is_large: bool) -> Entry | None:
+    if (notes := _checked_notes(folder, is_large)) is None:
         return None
     mapping = pa.memory_map(str(folder / _TABLE)).read_buffer()
     reader, batches = pa.ipc.open_file(mapping), []
     for number in range(reader.num_record_batches):
         batches.append(reader.get_batch(number))
         _release(mapping)
-    return Entry(pa.Table.from_batches(batches, reader.schema), RowCounts(**notes["rows"]), notes["digest"], mapping)
+    table = pa.Table.from_batches(batches, reader.schema)
+    return Entry(table, RowCounts(**notes["rows"]), notes["digest"], mapping, notes.get("facts", {}))
 
 
-def _write(folder: Path, schema: pa.Schema, prepare: Prepare) -> None:
+class TableDigest:
+    """Of a table's values, however they are cut into batches."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._hashes = [hashlib.sha256() for _ in schema]
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        for column, values in zip(self._hashes, batch.columns, strict=True):
+            flat = values.flatten() if pa.types.is_nested(values.type) else values
+            column.update(np.ascontiguousarray(flat.to_numpy(zero_copy_only=False)).data)
+
+    def __str__(self) -> str:
+        return content_key([column.hexdigest() for column in self._hashes])
+
+
+def _write(folder: Path, schema: pa.Schema, prepare: Prepare, facts: Callable[[], dict[str, Any]]) -> None:
     remove(folder)
     with atomic_write(folder) as partial:
         partial.mkdir()
-        counts, hashes = RowCounts(), [hashlib.sha256() for _ in schema]
+        counts, digest = RowCounts(), TableDigest(schema)
         with (partial / _TABLE).open("wb") as file, pa.ipc.new_file(file, schema) as writer:
             for batch in prepare(counts):
                 writer.write_batch(batch)
-                for column, values in zip(hashes, batch.columns, strict=True):
-                    flat = values.flatten() if pa.types.is_nested(values.type) else values
-                    column.update(np.ascontiguousarray(flat.to_numpy(zero_copy_only=False)).data)
-        digest = content_key([column.hexdigest() for column in hashes])
-        notes = {"rows": vars(counts), "digest": digest, "checksum": checksum(partial / _TABLE)}
+                digest.add(batch)
+        notes = {"rows": vars(counts), "digest": str(digest), "checksum": checksum(partial / _TABLE), "facts": facts()}
         (partial / _NOTES).write_text(json.dumps(notes | {"own_checksum": content_key(folder.name, notes)}))

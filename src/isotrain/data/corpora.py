@@ -3,10 +3,9 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from isotrain.caching import content_key
 from isotrain.data.folders import name_left_out, without_runs
+from isotrain.data.parts import Content, Part
 from isotrain.data.rows import Dialect, Row
-from isotrain.data.sources import Part
 from isotrain.data.tables import is_table, read_file
 
 
@@ -32,4 +31,4 @@ def beside_texts(folder: Path, suffixes: Collection[str]) -> Part | None:
                 words = "".join(row.text("text") for row in read_file(text, ["text"], dialect)).strip()
                 yield Row(str(folder), {"path": str(path), "text": words}, ["path", "text"])
 
-    return Part(str(folder), content_key(), rows, folder, layout="a folder with a text beside each file")
+    return Part(str(folder), Content(), rows, folder, layout="a folder with a text beside each file")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -123,6 +123,22 @@ class Examples(ABC):
     def fingerprints(self) -> Iterable[Hashable]:
         """For each example, a value that only its copies share, to find validation examples that are trained on."""
         return ()
+
+    def file_digests(self) -> Mapping[str, str]:
+        """The name of each file by a hash of its content, to find one that both splits read."""
+        return {}
+
+    def mean_size(self, indices: range) -> float:
+        """Of all examples, or of those of one source of a mix."""
+        return sum(self.size(Draw(index, 0)) for index in indices) / len(indices)
+
+    def representatives(self, count: int) -> Iterable[int]:
+        """For the forecast: at least the `count` largest examples of each bucket, and one of each other size."""
+        return range(len(self))
+
+    def first_release_digest(self) -> str:
+        """`digest` as the runs of the first release have recorded it."""
+        return self.digest
 
     @property
     def digest(self) -> str:

@@ -16,6 +16,9 @@ from isotrain.randomness.keys import derive
 
 T = TypeVar("T")
 
+#: Validation is split this many examples at a time, so that its memory doesn't grow with the set.
+VALIDATION_CHUNK = 4096
+
 
 class MicroBatch(NamedTuple):
     draws: list[Draw]

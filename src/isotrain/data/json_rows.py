@@ -10,9 +10,10 @@ from typing import Any
 from isotrain import limits
 from isotrain.data.json_values import DECODER, JsonObject, json_problem, parse_json, within_depth
 from isotrain.data.rows import TOO_LONG, BadRow, Dialect, Row, plain_name, select, shown
-from isotrain.data.streams import PIECE, lines, texts
+from isotrain.data.streams import PIECE, lines, lines_of_span, texts
 from isotrain.errors import UserError
 
+JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 # With the comments and the code fence that text from a chat or a README comes with.
 _SPACE = re.compile(r"(?:\s+|```\w*|//[^\r\n]*[\r\n])*+")
 _WRAPPERS = ("data", "rows", "examples", "items")
@@ -21,19 +22,29 @@ _OPENS_ROWS = re.compile(rf'"(?i:{"|".join(_WRAPPERS)})"\s*:\s*\[(?!\])')
 _SPANS_LINES = re.compile(r"\[|\{([^\r\n]*[\[{])?\s*[\r\n]")
 
 
-def read_json(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[Row]:
-    scanner, is_by_line = _Scanner(path, wanted, dialect.encoding), False
+def has_row_on_each_line(path: Path, encoding: str | None = None) -> bool:
+    spans_lines = _SPANS_LINES.match(_Scanner(path, (), encoding).text)
     with suppress(UserError):  # a first line that is too long for a row may be a wrapper around many
-        is_by_line = not _SPANS_LINES.match(scanner.text) and any(lines(path, dialect.encoding))
-    if not is_by_line:
+        return not spans_lines and any(lines(path, encoding))
+    return False
+
+
+def read_json(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[Row]:
+    if dialect.span is not None:
+        numbered = enumerate(lines_of_span(path, dialect.span), start=dialect.span.preceding + 1)
+    elif has_row_on_each_line(path, dialect.encoding):
+        numbered = enumerate(lines(path, dialect.encoding), start=1)
+    else:
+        scanner = _Scanner(path, wanted, dialect.encoding)
         yield from scanner.rows(in_array=scanner.take("["))
         if scanner.text:
             raise scanner.error("not valid JSON: there is more after the array")
         return
-    for number, line in enumerate(lines(path, dialect.encoding), start=1):
+    origin = str(path)
+    for number, line in numbered:
         try:
             if not _SPACE.fullmatch(line):
-                yield from _rows(f"{path}, line {number}", parse_json(line), wanted)
+                yield from _rows(f"{origin}, line {number}", parse_json(line), wanted)
         except ValueError as error:
             yield Row(f"{path}, line {number}", {}, [], str(error))
 

@@ -1,24 +1,25 @@
 """The one way from `data.train` or `data.validation` to a task's rows: renamed, held out, checked and counted."""
 
+import copy
 import json
-import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import islice, repeat
 from typing import TypeVar
 
 import yaml
 
-from isotrain.config.parts import Source, SyntheticData, TableData, Weighted
+from isotrain.config.parts import Source, SyntheticData, TableData, TokenFiles, Weighted
 from isotrain.config.sections import Split
 from isotrain.data.examples import RowCounts
+from isotrain.data.holdout import Holdout
 from isotrain.data.media_chats import MediaChats
+from isotrain.data.parts import Part
 from isotrain.data.rows import BadRow, Dialect, Row, columns_on_path, listed
-from isotrain.data.sources import FolderReader, Part, open_source
+from isotrain.data.sources import FolderReader, open_source
 from isotrain.errors import UserError, suggest
-from isotrain.randomness.keys import derive
 from isotrain.terminal import counted
 
 T = TypeVar("T")
@@ -49,9 +50,13 @@ class Reading:
         read_folder: FolderReader | None = None,
         chats: MediaChats | None = None,
         all_columns: bool = False,
+        token_fields: Collection[str] = (),
     ) -> None:
-        self.settings, self.split, self._seed = settings, split, seed
-        self._check_columns(fields)
+        """A task with `token_fields` takes token shards, and tables with those columns. Of other tables, they aren't
+        read."""
+        self.settings, self.split, self._seed, self._token_fields = settings, split, seed, token_fields
+        self.holdout = None if settings.holdout is None else Holdout(settings.holdout, seed)
+        self._check_columns([*fields, *token_fields])
         self._schemas, self._chats = schemas, chats
         self._wanted = {*fields, *(chats.columns if chats else ())}
         if all_columns:
@@ -61,9 +66,14 @@ class Reading:
         named, origin = self.settings.source(split), "train" if self.settings.holdout else split
         mix = [each for each in named if isinstance(each, Weighted)] if isinstance(named, list) else []
         assert named is not None and not isinstance(named, SyntheticData)
-        listing: Sequence[Source] = [each.source for each in mix]
+        listing: Sequence[Source] = [each.source for each in mix] or [named]
+        #: By the source's number. Those have no parts.
+        self.token_files = {n: each for n, each in enumerate(listing) if token_fields and isinstance(each, TokenFiles)}
         #: For each source of a mix, or for the only one.
-        self.sources = [open_source(each, origin, read_folder) for each in listing or [named]]
+        self.sources = [
+            [] if number in self.token_files else open_source(each, origin, read_folder)
+            for number, each in enumerate(listing)
+        ]
         self.weights = [each.weight for each in mix] if split == "train" else []
         self.parts = [replace(part, source=number) for number, parts in enumerate(self.sources) for part in parts]
 
@@ -78,6 +88,11 @@ class Reading:
         """What decides which rows come, beside the parts' content."""
         held = self.settings.holdout and [self.settings.holdout, self.split, self._seed]
         return [self.settings.columns, self.settings.encoding, self.settings.max_bad_rows, held]
+
+    def with_token_fields(self) -> "Reading":
+        other = copy.copy(self)
+        other._wanted = {*self._wanted, *self._token_fields}
+        return other
 
     def _fits(self, names: Collection[str]) -> bool:
         """Whether a header with these plain names has all that some schema needs."""
@@ -109,12 +124,21 @@ class Reading:
                 errors.append(error)
         raise errors[0] if errors else UserError(f"data.{self.split}: {part.name} is empty: it has no rows")
 
-    def parsed(
-        self, parts: Sequence[Part], parse: Callable[[Row, Part], T], counts: RowCounts, by_row: bool = True
+    def parsed(self, parts: Sequence[Part], parse: Callable[[Row, Part], T], counts: RowCounts) -> Iterator[T]:
+        rows = ((row, part) for part in parts for row in self.rows(part))
+        return self._parsed(counted(self._own_share(rows, counts), f"Reading data.{self.split}, row"), parse, counts)
+
+    def parsed_piece(
+        self, piece: Part, parse: Callable[[Row, Part], T], counts: RowCounts, rows_before: int | None
     ) -> Iterator[T]:
-        """Unless `by_row`, the caller holds out its own units, with `own_share`."""
-        rows: Iterable[tuple[Row, Part]] = ((row, part) for part in parts for row in self.rows(part))
-        for row, part in counted(self.own_share(rows, counts) if by_row else rows, f"Reading data.{self.split}, row"):
+        """`rows_before` it in its source decide which are held out. With None, none is."""
+        rows = zip(self.rows(piece), repeat(piece))
+        return self._parsed(rows if rows_before is None else self._own_share(rows, counts, rows_before), parse, counts)
+
+    def _parsed(
+        self, rows: Iterable[tuple[Row, Part]], parse: Callable[[Row, Part], T], counts: RowCounts
+    ) -> Iterator[T]:
+        for row, part in rows:
             counts.read += row.opens
             try:
                 row.check()
@@ -122,17 +146,14 @@ class Reading:
             except BadRow as error:
                 counts.skip_malformed(error, self.settings.max_bad_rows)
 
-    def own_share(self, items: Iterable[T], counts: RowCounts | None = None) -> Iterator[T]:
-        """Of each run of 1/`data.holdout` items, one is for validation. The seed says which."""
-        if (share := self.settings.holdout) is None:
-            yield from items
+    def _own_share(self, rows: Iterable[T], counts: RowCounts, first: int = 0) -> Iterator[T]:
+        if self.holdout is None:
+            yield from rows
             return
-        runs = (range(math.ceil(run / share), math.ceil((run + 1) / share)) for run in count())
-        held = (place == run[derive(self._seed, "holdout", run.start) % len(run)] for run in runs for place in run)
-        for item, is_held in zip(items, held, strict=False):
+        for row, is_held in zip(rows, self.holdout.marks(first), strict=False):
             if is_held == (self.split == "validation"):
-                yield item
-            elif is_held and counts is not None:
+                yield row
+            elif is_held:
                 counts.read += 1
                 counts.dropped[HELD_OUT] += 1
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from isotrain import limits
 from isotrain.data.json_values import Spelled, parse_json
@@ -15,6 +15,20 @@ from isotrain.errors import UserError
 
 class BadRow(UserError):
     """The fault of one row, so the rows after it can still be read."""
+
+
+class Span(NamedTuple):
+    """A piece of a large file that can be read by itself."""
+
+    #: Bytes; or in Parquet, row groups.
+    start: int
+    stop: int
+    #: About how many bytes of data it has.
+    size: int
+    #: The lines or rows that come before it, for messages.
+    preceding: int = 0
+    #: In a text file: the bytes at which its rows end.
+    cuts: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,8 @@ class Dialect:
     fits: Callable[[Collection[str]], bool] = lambda _: False
     #: Only the first rows' columns matter, so nothing is worth a pass over the whole file.
     glance: bool = False
+    #: Only this piece is read.
+    span: Span | None = None
 
 
 USUAL = Dialect()

@@ -13,7 +13,7 @@ import charset_normalizer
 import pyarrow as pa
 
 from isotrain import limits
-from isotrain.data.rows import TOO_LONG
+from isotrain.data.rows import TOO_LONG, Span
 from isotrain.errors import UserError
 from isotrain.terminal import log
 
@@ -84,3 +84,12 @@ def lines(path: Path, encoding: str | None) -> Iterator[str]:
         count += len(whole)
         yield from whole
     yield from [rest] if rest else []
+
+
+def lines_of_span(path: Path, span: Span) -> Iterator[str]:
+    """A span is in UTF-8, and ends with a line."""
+    with path.open("rb") as file:
+        file.seek(span.start)
+        while (left := span.stop - file.tell()) > 0 and (content := file.read(min(left, PIECE))):
+            rest_of_line = file.readline() if left > PIECE else b""
+            yield from io.StringIO((content + rest_of_line).decode(), newline="")

@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from isotrain import limits
-from isotrain.data.json_rows import read_json
-from isotrain.data.rows import USUAL, Dialect, Row, select
+from isotrain.data.json_rows import JSON_ENDINGS, read_json
+from isotrain.data.rows import USUAL, Dialect, Row, Span, select
 from isotrain.data.sheets import read_csv, read_xlsx
 from isotrain.data.streams import check_expansion, kind_of, pieces, texts
 from isotrain.errors import UserError, brief
 
+TEXT_ENDINGS, TOKEN_ENDINGS = (".txt", ".md"), (".bin", ".idx", ".npy")
 # A cell may hold a recording, and one that is stored once may stand in every row.
 _ROWS_AT_ONCE = 32
 _TEXT_PIECE = 2**19
@@ -31,6 +32,8 @@ def is_table(path: Path) -> bool:
 
 def read_file(path: Path, wanted: Collection[str], dialect: Dialect = USUAL) -> Iterator[Row]:
     """The rows of a file. Only `wanted` columns are looked at, so no other can fail the load."""
+    if path.suffix.lower() in TOKEN_ENDINGS:
+        raise UserError(f"{path}: unknown kind of table; if it holds tokens, name it as {{tokens: FILE}}")
     if not is_table(path):
         raise UserError(f"{path}: unknown kind of file; the name must end in one of {', '.join(_READERS)}")
     reader, is_compressed = _READERS[kind_of(path)], kind_of(path) != path.suffix.lower()
@@ -51,10 +54,12 @@ def _read_parquet(path: Path, wanted: Collection[str], dialect: Dialect) -> Iter
         columns, groups = file.schema_arrow.names, map(file.metadata.row_group, range(file.num_row_groups))
         check_expansion(path, encoded := sum(group.total_byte_size for group in groups), stored := path.stat().st_size)
         at_once = 1 if encoded > 50 * stored else _ROWS_AT_ONCE  # it may hold a huge value
-        batches = partial(file.iter_batches, at_once, columns=list(select(columns, wanted, str(path)).values()))
+        span, selected = dialect.span, list(select(columns, wanted, str(path)).values())
+        own_groups = None if span is None else range(span.start, span.stop)
+        batches = partial(file.iter_batches, at_once, own_groups, selected)
         if not dialect.glance:  # before any row is worked on; each may repeat a system prompt for free
             sum(1 for _ in _within_limit(path, batches(), free=limits.REPEATED * min(file.metadata.num_rows, stored)))
-        yield from arrow_rows(str(path), batches(), columns, wanted)
+        yield from arrow_rows(str(path), batches(), columns, wanted, 0 if span is None else span.preceding)
 
 
 def _read_arrow(path: Path, wanted: Collection[str], _: Dialect) -> Iterator[Row]:
@@ -82,9 +87,13 @@ def _slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def arrow_rows(
-    origin: str, batches: Iterable[pa.RecordBatch], columns: Collection[str], wanted: Collection[str]
+    origin: str,
+    batches: Iterable[pa.RecordBatch],
+    columns: Collection[str],
+    wanted: Collection[str],
+    preceding: int = 0,
 ) -> Iterator[Row]:
-    selected, number = select(columns, wanted, origin), 0
+    selected, number = select(columns, wanted, origin), preceding
     for batch in _slices(batches):
         try:
             values = {name: batch.column(column).to_pylist() for name, column in selected.items()}
@@ -98,6 +107,9 @@ def arrow_rows(
 
 def _read_text(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator[Row]:
     """One document, with any line ending as a line feed."""
+    if dialect.span is not None:
+        yield from _read_text_span(path, dialect.span)
+        return
     endings, text, opens, size = io.IncrementalNewlineDecoder(None, translate=True), "", True, _TEXT_PIECE
     for piece in texts(path, dialect.encoding):
         text += endings.decode(piece, final=not piece)
@@ -109,11 +121,19 @@ def _read_text(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterato
     yield Row(str(path), {"text": text}, ["text"], opens=opens)
 
 
+def _read_text_span(path: Path, span: Span) -> Iterator[Row]:
+    with path.open("rb") as file:
+        file.seek(span.start)
+        for number, cut in enumerate(span.cuts, start=span.preceding):
+            text = file.read(cut - file.tell()).decode().replace("\r\n", "\n")
+            yield Row(str(path), {"text": text}, ["text"], opens=number == 0, closes=not file.peek(1))
+
+
 _READERS: dict[str, Callable[[Path, Collection[str], Dialect], Iterator[Row]]] = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_json),
+    **dict.fromkeys(JSON_ENDINGS, read_json),
     **dict.fromkeys([".csv", ".tsv"], read_csv),
     ".xlsx": read_xlsx,
     ".parquet": _read_parquet,
     **dict.fromkeys([".arrow", ".feather"], _read_arrow),
-    **dict.fromkeys([".txt", ".md"], _read_text),
+    **dict.fromkeys(TEXT_ENDINGS, _read_text),
 }

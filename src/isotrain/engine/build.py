@@ -212,7 +212,9 @@ class DeviceBuilder(Builder):
         with offload.storing_weights(number, sizes, bool(sharding.meshes)) as allocate:
             for part in parts:
                 module, axis = list(part.values())[-1], self._axis_of(part)
-                placement.place(part, self.device, sharding, self.splits, allocate, self._files.forget, self.quantized_names)
+                placement.place(
+                    part, self.device, sharding, self.splits, allocate, self._files.forget, self.quantized_names
+                )
                 sharding.apply(
                     module, axis, module is self.model, offload.rules.offloads(number, "weights"), offload.rules.pinned
                 )

@@ -16,7 +16,7 @@ from isotrain import cpu
 from isotrain.caching import content_key
 from isotrain.config.sections import TaskConfig, bytes_of
 from isotrain.data.examples import Draw, Examples
-from isotrain.data.feed import BatchLoader, BatchSplitter, Work
+from isotrain.data.feed import VALIDATION_CHUNK, BatchLoader, BatchSplitter, Work
 from isotrain.data.order import Order, validation_draws
 from isotrain.engine import hardware, placement
 from isotrain.engine.build import DeviceBuilder
@@ -41,9 +41,6 @@ from isotrain.task import Task, evaluates_whole_set
 from isotrain.terminal import counted, log, working
 
 T = TypeVar("T")
-
-# Validation is split into micro-batches this many examples at a time, so that its memory doesn't grow with the set.
-_VALIDATION_CHUNK = 4096
 
 
 class StepSums(NamedTuple):
@@ -246,8 +243,8 @@ class Engine:
                 self.model, examples, validation_draws(indices, self.config.seed), self.measure
             )
         with self.inference(), self._explaining_oom(), self._tuned_matmuls():
-            for start in indices[::_VALIDATION_CHUNK]:
-                draws = validation_draws(indices[start : start + _VALIDATION_CHUNK], self.config.seed)
+            for start in indices[::VALIDATION_CHUNK]:
+                draws = validation_draws(indices[start : start + VALIDATION_CHUNK], self.config.seed)
                 work = self.split_step(examples, draws)
                 weight += work.weight
                 for micro, batch in counted(self._loader.batches(work), "Evaluating, batch"):

@@ -13,7 +13,7 @@ from torch import Tensor
 from isotrain.engine.offload import Offload, Part
 from isotrain.optim.groups import Hyperparameters
 from isotrain.optim.rules import UpdateRule
-from isotrain.parallel.shards import local_tensor
+from isotrain.parallel.shards import Split, local_tensor
 
 # The most elements of offloaded parameters in one chunk, unless the update rule needs them whole.
 _CHUNK_ELEMENTS = 2**22
@@ -27,6 +27,8 @@ class Group:
     hyperparameters: Hyperparameters
     #: How many ranks hold each of their elements.
     replicas: int
+    #: How they are split among ranks, if the rule needs them whole.
+    split: Split
 
 
 class Entry(NamedTuple):

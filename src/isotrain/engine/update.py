@@ -19,8 +19,9 @@ from isotrain.optim.groups import hyperparameters_by_name
 from isotrain.optim.loss_scale import LossScaler
 from isotrain.optim.rules import Update, UpdateRule
 from isotrain.optim.schedule import lr_factor
-from isotrain.parallel.shards import replica_count
-from isotrain.task import update_rule_of
+from isotrain.parallel.matrices import MatrixSharing
+from isotrain.parallel.shards import WHOLE, replica_count
+from isotrain.task import update_rules
 
 MAX_BAD_STEPS = 5
 
@@ -38,9 +39,12 @@ class StepResult(NamedTuple):
 
 
 class Updater:
-    def __init__(self, engine: Engine, steps: int) -> None:
+    def __init__(self, engine: Engine, steps: int, warmup_steps: int | None = None) -> None:
+        """A run that has been extended gives the `warmup_steps` that it started with."""
         config = engine.config
         self._engine, self._settings, self._ema_decay = engine, config.optimizer, config.train.ema
+        if warmup_steps is not None:
+            self._settings = self._settings.replace(warmup=warmup_steps)
         self.steps, self.scaler = steps, LossScaler(enabled=engine.plan.precision == "fp16")
         self.trained = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
         #: True while weights or optimizer state are partly changed. It stays so if an error interrupts that.
@@ -48,11 +52,11 @@ class Updater:
         #: The last step that this process has made.
         self.last_step: int | None = None
 
-        groups = {}
+        groups, rules = {}, update_rules(engine.task, config, engine.model)
         for name, hyperparameters in hyperparameters_by_name(engine.model, config.optimizer).items():
-            parameter = self.trained[name]
-            rule = update_rule_of(engine.task, config, name, parameter)
-            groups[name] = Group(rule, hyperparameters, replica_count(parameter, engine.world.size))
+            rule, replicas = rules[name], replica_count(self.trained[name], engine.world.size)
+            split = WHOLE if rule.elementwise else engine.splits.get(name, WHOLE)
+            groups[name] = Group(rule, hyperparameters, replicas, split)
         engine.allocate_gradients()
         #: By the parameter's name, and then by the state's. Each is sharded as its parameter is.
         self.state = self._allocate_state(groups)
@@ -127,6 +131,7 @@ class Updater:
                 weight_decay=weight_decay,
                 updates_done=self.scaler.counters.updates,
                 gradient_divisor=divisor,
+                matrices=MatrixSharing(self._engine.layout, chunk.group.split, self._engine.device),
             )
             rule.step(update)
             if self._ema_decay is not None:

@@ -80,6 +80,15 @@ class TokenBatch(NamedTuple):
         for start, stop in pairwise(accumulate(self.lengths, initial=0)):
             yield slice(start, stop), self.targets_within(slice(start, stop))
 
+    def cut_at(self, indices: Sequence[int]) -> "TokenBatch":
+        """With a new sample from each of these indices of `ids`. The token before it still predicts the token there."""
+        bounds = sorted({*accumulate(self.lengths, initial=0), *indices})
+        lengths = np.diff(bounds)
+        positions = torch.from_numpy(np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))
+        return self._replace(
+            positions=positions, bounds=torch.tensor(bounds, dtype=torch.int32), lengths=lengths.tolist()
+        )
+
     def padded_to(self, tokens: int) -> "TokenBatch":
         """With one more sample, which has no targets, if it has fewer tokens than this."""
         if self.sharing is not None and len(self.sharing.computed) < tokens:

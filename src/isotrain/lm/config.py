@@ -36,6 +36,8 @@ class LanguageData(TokenData):
     validation: ValidationSource[Source | RandomTokens] = None  # type: ignore[assignment]
     train_on_prompt: bool = False
     """Makes every token a target, those of the prompt too."""
+    isolate_documents: bool = False
+    """Stops attention [at the ends of documents](pretraining.md#documents-within-a-block) within a block of text."""
     chat_template: PathName | None = None
     """A Jinja chat template, or a file with one. Default: the tokenizer's."""
     date: Annotated[Name | None, Trait.MAY_CHANGE_ON_RESUME] = None

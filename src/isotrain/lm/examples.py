@@ -1,9 +1,12 @@
 """Examples that are token sequences: tokenized once into the cache, or made up."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice, pairwise
-from typing import Any, Protocol, TypeVar
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,23 +14,23 @@ import xxhash
 from numpy.typing import NDArray
 
 from isotrain.caching import content_key
-from isotrain.data.cache import Entry, Prepare, cached
+from isotrain.data.cache import Entry, Prepare, TableDigest, cached
 from isotrain.data.examples import Draw, Examples, Needs, RowCounts
+from isotrain.data.parts import Part, with_names, without_names
 from isotrain.data.reading import Reading
 from isotrain.data.rows import Row
-from isotrain.data.sources import Part, with_names, without_names
 from isotrain.errors import UserError
 from isotrain.lm.batch import TokenBatch, Tokens, pack
 from isotrain.lm.chat_rendering import prints_date
 from isotrain.lm.config import RandomTokens
-from isotrain.lm.schemas import Schema
 from isotrain.lm.tokenizer import fingerprint
 from isotrain.lm.tokenizing import RowTokenizer
 from isotrain.randomness.keys import derive, random_words
 from isotrain.terminal import log
 
 _ENCODING_VERSION = 3  # raise it when the same input should give other tokens or targets
-_SCHEMA = pa.schema(
+_BATCH_TOKENS = 2**18
+SAMPLE_SCHEMA = pa.schema(
     {
         "ids": pa.large_list(pa.int32()),
         "targets": pa.large_list(pa.bool_()),
@@ -70,6 +73,14 @@ class TextExamples(Examples):
     def batch(self, draws: Sequence[Draw]) -> TokenBatch:
         return pack([self.tokens(draw.index) for draw in draws], [draw.key for draw in draws])
 
+    def length_counts(self) -> dict[int, int]:
+        """How many examples there are of each length."""
+        lengths, counts = np.unique(self.lengths, return_counts=True)
+        return dict(zip(lengths.tolist(), counts.tolist(), strict=True))
+
+    def total_targets(self) -> int:
+        return int(self.target_counts.sum(dtype=np.int64))
+
 
 class RandomExamples(TextExamples):
     def __init__(self, source: RandomTokens, vocabulary: int, key: int) -> None:
@@ -86,57 +97,86 @@ class RandomExamples(TextExamples):
         return Tokens(ids.astype(np.int32), np.arange(len(ids)) > 0, len(ids) // 2)
 
 
-class CachedExamples(TextExamples):
-    """Of one source."""
+class CorpusExamples(TextExamples):
+    """There may be billions, so isotrain asks for no array with an entry for each. A user's task still may."""
 
-    def __init__(self, reading: Reading, schemas: Mapping[Part, Schema], row_tokenizer: RowTokenizer) -> None:
-        parts = list(schemas)
-        kind = schemas[parts[0]].kind
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:  # type: ignore[override]
+        return np.fromiter((self.size(Draw(index, 0)) for index in range(len(self))), np.int32)
 
-        def prepare(counts: RowCounts) -> Iterator[pa.RecordBatch]:
-            # A document may be all that there is, so of plain text it is blocks that are held out.
-            texts = reading.parsed(
-                parts, lambda row, part: row_tokenizer.mark(kind, schemas[part].apply(row)), counts, kind != "text"
-            )
-            samples = row_tokenizer.encode(kind, texts, counts)
-            samples = reading.own_share(samples) if kind == "text" else samples
-            while group := list(islice(samples, 1024)):
-                yield _record_batch(group)
+    @cached_property
+    def target_counts(self) -> NDArray[np.int32]:  # type: ignore[override]
+        return np.fromiter((self.weight(Draw(index, 0)) for index in range(len(self))), np.int32)
 
-        self._entry = cached_tokens(reading, parts, row_tokenizer, _SCHEMA, prepare)
-        self._table, self._rows, self._digest, _ = self._entry
-        self.lengths, self.target_counts = map(self._entry.column, ("length", "target_count"))
+    def document_starts(self, index: int, tokens: Tokens) -> list[int]:
+        """The places within this example that attention doesn't reach across."""
+        return []
 
-    @property
-    def rows(self) -> RowCounts:
-        return self._rows
+    def batch(self, draws: Sequence[Draw]) -> TokenBatch:
+        samples = [self.tokens(draw.index) for draw in draws]
+        batch, cuts = pack(samples, [draw.key for draw in draws]), []
+        for draw, tokens, start in zip(draws, samples, accumulate(batch.lengths, initial=0), strict=False):
+            cuts += [start + place for place in self.document_starts(draw.index, tokens)]
+        return batch.cut_at(cuts) if cuts else batch
 
-    @property
-    def digest(self) -> str:
-        return self._digest
-
-    def tokens(self, index: int) -> Tokens:
-        ids, targets = (self._table[name][index].values.to_numpy(zero_copy_only=False) for name in ("ids", "targets"))
-        tokens = Tokens(ids.copy(), targets, self._table["answer"][index].as_py())
-        self._entry.release()
-        return tokens
+    def sketch(self, draws: Sequence[Draw]) -> TokenBatch:
+        """As if each example were one document, which takes the most memory."""
+        return super().batch(draws)
 
     def fingerprints(self) -> Iterator[int]:
-        return token_fingerprints(self._entry)
+        return (xxhash.xxh3_64_intdigest(self.tokens(index).ids.data) for index in range(len(self)))
 
-    def needs(self) -> Needs:
-        return Needs(cache_bytes=self._entry.mapping.size)
+    def first_release_digest(self) -> str:
+        digest = TableDigest(SAMPLE_SCHEMA)
+        for batch in sample_batches(map(self.tokens, range(len(self)))):
+            digest.add(batch)
+        return str(digest)
 
 
-class MixedExamples(TextExamples):
+class MixedExamples(CorpusExamples):
     """Those of several sources, one after another."""
 
-    def __init__(self, sources: Sequence[CachedExamples], weights: Sequence[float]) -> None:
-        self._sources, self._starts = sources, np.cumsum([0, *map(len, sources)])
+    def __init__(self, sources: Sequence[CorpusExamples], weights: Sequence[float]) -> None:
+        self._sources, self._starts = sources, list(accumulate(map(len, sources), initial=0))
         if weights:
             self.mixture = list(zip(map(len, sources), weights, strict=True))
-        self.lengths = np.concatenate([each.lengths for each in sources])
-        self.target_counts = np.concatenate([each.target_counts for each in sources])
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: int) -> tuple[CorpusExamples, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self._sources[number], index - self._starts[number]
+
+    def tokens(self, index: int) -> Tokens:
+        source, own = self._locate(index)
+        return source.tokens(own)
+
+    def document_starts(self, index: int, tokens: Tokens) -> list[int]:
+        source, own = self._locate(index)
+        return source.document_starts(own, tokens)
+
+    def size(self, draw: Draw) -> int:
+        source, own = self._locate(draw.index)
+        return source.size(Draw(own, draw.key))
+
+    def weight(self, draw: Draw) -> float:
+        source, own = self._locate(draw.index)
+        return source.weight(Draw(own, draw.key))
+
+    def mean_size(self, indices: range) -> float:
+        within = [each for each, start in zip(self._sources, self._starts, strict=False) if start in indices]
+        return sum(len(each) * each.mean_size(range(len(each))) for each in within) / len(indices)
+
+    def representatives(self, count: int) -> Iterator[int]:
+        for source, start in zip(self._sources, self._starts, strict=False):
+            yield from (start + index for index in source.representatives(count))
+
+    def length_counts(self) -> dict[int, int]:
+        return sum((Counter(each.length_counts()) for each in self._sources), Counter())
+
+    def total_targets(self) -> int:
+        return sum(each.total_targets() for each in self._sources)
 
     @property
     def rows(self) -> RowCounts:
@@ -146,15 +186,29 @@ class MixedExamples(TextExamples):
     def digest(self) -> str:
         return content_key([each.digest for each in self._sources])
 
-    def tokens(self, index: int) -> Tokens:
-        source = int(self._starts.searchsorted(index, "right")) - 1
-        return self._sources[source].tokens(index - int(self._starts[source]))
+    def first_release_digest(self) -> str:
+        return content_key([each.first_release_digest() for each in self._sources])
 
-    def fingerprints(self) -> Iterator[int]:
-        return chain.from_iterable(each.fingerprints() for each in self._sources)
+    def file_digests(self) -> dict[str, str]:
+        return {digest: name for each in self._sources for digest, name in each.file_digests().items()}
 
     def needs(self) -> Needs:
         return Needs(cache_bytes=sum(each.needs().cache_bytes for each in self._sources))
+
+
+def encoding_recipe(row_tokenizer: RowTokenizer, kind: str) -> list[object]:
+    """All that decides the tokens of rows of this kind. Documents don't depend on the length of a block."""
+    tokenizer = row_tokenizer.tokenizer
+    recipe = [_ENCODING_VERSION, row_tokenizer.vocabulary, fingerprint(tokenizer, with_template=kind == "chat")]
+    if kind == "text":
+        return recipe
+    date = row_tokenizer.date if prints_date(tokenizer) else None
+    return [*recipe, row_tokenizer.max_length, row_tokenizer.overlong, row_tokenizer.train_on_prompt, date]
+
+
+def no_example_left(split: str, rows: RowCounts, max_length: int) -> UserError:
+    advice = f"; data.max_length is {max_length}" if any("max_length" in reason for reason in rows.dropped) else ""
+    return UserError(f"data.{split}: no example is left: {rows}{advice}")
 
 
 def cached_tokens(
@@ -165,12 +219,8 @@ def cached_tokens(
     prepare: Prepare,
     *recipe: object,
 ) -> Entry:
-    """The table of one source. `recipe` is what decides it beside the rows, the tokenizer and the settings."""
-    date = row_tokenizer.date if prints_date(row_tokenizer.tokenizer) else None
-    choices = [row_tokenizer.max_length, row_tokenizer.overlong, row_tokenizer.train_on_prompt, date]
-    settings = [_ENCODING_VERSION, choices, reading.recipe, *recipe]
-    digests = [part.digest for part in parts]
-    key = content_key(settings, row_tokenizer.vocabulary, fingerprint(row_tokenizer.tokenizer), digests)
+    """One table for a whole source. `recipe` is what decides it beside the rows, the tokenizer and the settings."""
+    key = content_key(encoding_recipe(row_tokenizer, "chat"), reading.recipe, recipe, [part.digest for part in parts])
 
     def prepare_without_names(counts: RowCounts) -> Iterator[pa.RecordBatch]:
         yield from prepare(counts)
@@ -179,9 +229,7 @@ def cached_tokens(
     entry = cached(key, schema, prepare_without_names)
     entry.rows.skipped = with_names(entry.rows.skipped, parts)
     if not len(entry.table):
-        limited = any("max_length" in reason for reason in entry.rows.dropped)
-        advice = f"; data.max_length is {row_tokenizer.max_length}" if limited else ""
-        raise UserError(f"data.{reading.split}: no example is left: {entry.rows}{advice}")
+        raise no_example_left(reading.split, entry.rows, row_tokenizer.max_length)
     return entry
 
 
@@ -198,21 +246,36 @@ def detect_schemas(reading: Reading, detect: Callable[[Row], SchemaT]) -> list[d
     for part in reading.parts:
         sources[part.source][part] = reading.recognised(part, detect)
     for schemas in sources:
-        examples = {schema.name: part.name for part, schema in reversed(schemas.items())}
-        found = ", ".join(f"{name} is {schema}" for schema, name in examples.items())
-        if len({schema.kind for schema in schemas.values()}) > 1:
-            advice = "To mix them, list each as {source: FILE, weight: 1}"
-            raise UserError(f"data.{reading.split}: the files hold different kinds of data: {found}. {advice}")
-        log.info(f"data.{reading.split}: {found}")
+        announce_schemas(reading.split, [(part.name, schema) for part, schema in schemas.items()])
     return sources
 
 
+def announce_schemas(split: str, schemas: Sequence[tuple[str, _NamedSchema]]) -> None:
+    """From the name and the schema of each part of one source. They have to be of one kind."""
+    examples = {schema.name: name for name, schema in reversed(schemas)}
+    found = ", ".join(f"{name} is {schema}" for schema, name in examples.items())
+    if len({schema.kind for _, schema in schemas}) > 1:
+        advice = "To mix them, list each as {source: FILE, weight: 1}"
+        raise UserError(f"data.{split}: the files hold different kinds of data: {found}. {advice}")
+    log.info(f"data.{split}: {found}")
+
+
+def sample_batches(samples: Iterable[Tokens]) -> Iterator[pa.RecordBatch]:
+    group, tokens = [], 0
+    for sample in samples:
+        group.append(sample)
+        tokens += len(sample.ids)
+        if tokens >= _BATCH_TOKENS:
+            yield _record_batch(group)
+            group, tokens = [], 0
+    if group:
+        yield _record_batch(group)
+
+
 def _record_batch(samples: list[Tokens]) -> pa.RecordBatch:
-    lengths = [len(sample.ids) for sample in samples]
-
-    def lists(arrays: list[Any]) -> pa.Array:
-        return pa.LargeListArray.from_arrays(np.cumsum([0, *lengths]), np.concatenate(arrays))
-
-    columns = [lists([sample.ids for sample in samples]), lists([sample.targets for sample in samples])]
-    counts = [[sample.answer_start for sample in samples], lengths, [int(sample.targets.sum()) for sample in samples]]
-    return pa.record_batch(columns + [pa.array(values, pa.int32()) for values in counts], schema=_SCHEMA)
+    ids, targets, answers = zip(*samples, strict=True)
+    lengths = list(map(len, ids))
+    starts, all_targets = np.cumsum([0, *lengths]), np.concatenate(targets)
+    columns = [pa.LargeListArray.from_arrays(starts, values) for values in (np.concatenate(ids), all_targets)]
+    counts = [answers, lengths, np.add.reduceat(all_targets, starts[:-1], dtype=np.int32)]
+    return pa.record_batch(columns + [pa.array(values, pa.int32()) for values in counts], schema=SAMPLE_SCHEMA)

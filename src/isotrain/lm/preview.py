@@ -19,19 +19,24 @@ _BINS, _BAR_WIDTH = 10, 40
 
 def preview(examples: TextExamples, tokenizer: Any, count: int) -> Iterator[RenderableType]:
     for index in range(min(count, len(examples))):
-        size = f"{examples.lengths[index]} tokens, {examples.target_counts[index]} targets in ⟦ ⟧"
-        yield Text(f"\nExample {index + 1}: {size}", style="bold")
-        yield marked(examples.tokens(index), tokenizer)
-    lengths = examples.lengths
-    totals = f"{lengths.sum(dtype=np.int64):,} tokens, {examples.target_counts.sum(dtype=np.int64):,} targets"
-    yield Text(f"\nLengths of {len(examples):,} examples: {totals}, median {np.median(lengths):g}", style="bold")
-    yield from length_bars(lengths)
+        tokens = examples.tokens(index)
+        yield Text(
+            f"\nExample {index + 1}: {len(tokens.ids)} tokens, {tokens.targets.sum()} targets in ⟦ ⟧", style="bold"
+        )
+        yield marked(tokens, tokenizer)
+    lengths, counts = np.array(sorted(examples.length_counts().items())).T
+    median = lengths[counts.cumsum().searchsorted([(len(examples) - 1) // 2, len(examples) // 2], "right")].mean()
+    totals = f"{lengths @ counts:,} tokens, {examples.total_targets():,} targets"
+    yield Text(f"\nLengths of {len(examples):,} examples: {totals}, median {median:g}", style="bold")
+    yield from length_bars(lengths, counts)
 
 
-def length_bars(lengths: NDArray[np.int32]) -> Iterator[Text]:
+def length_bars(lengths: NDArray[Any], counts: NDArray[Any] | None = None) -> Iterator[Text]:
+    """Each length stands for its number in `counts`, or else for one example."""
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = math.ceil((longest - shortest + 1) / _BINS)
-    bins = zip(range(shortest, longest + 1, width), np.bincount((lengths - shortest) // width).tolist(), strict=True)
+    totals = np.bincount((lengths - shortest) // width, counts).astype(int).tolist()
+    bins = zip(range(shortest, longest + 1, width), totals, strict=True)
     yield from bars({f"{low:>7} to {min(low + width - 1, longest):<7}": count for low, count in bins})
 
 

@@ -9,8 +9,9 @@ from isotrain.data.rows import Row, listed, plain_name
 from isotrain.errors import UserError
 from isotrain.lm.conversion import CHOSEN, COMPLETION, MESSAGES, REJECTED, TOOLS, VERDICTS, Converter, opening_field
 from isotrain.lm.messages import REASONING_KEYS, MessageReader, holds_messages
+from isotrain.lm.pretokenized import TOKEN_FIELDS
 
-Kind = Literal["chat", "completion", "text"]
+Kind = Literal["chat", "completion", "text", "tokens"]
 
 _DETAILS = ("input", "context")
 _OF_A_CHAT = ("system", *TOOLS)
@@ -19,7 +20,8 @@ _OTHER_TEXTS = (*MESSAGES, *CHOSEN, "completion", "response", "output", "answer"
 # Columns that change what a row means. Each is named if a row has it and its schema doesn't read it.
 _MEANINGFUL = {
     **dict.fromkeys(_MEDIA, "this task learns the text without its media"),
-    **dict.fromkeys(("input_ids", "labels", "loss_mask", "completion_mask"), "the text is tokenised and masked anew"),
+    **dict.fromkeys(("labels", "loss_mask", "completion_mask"), "the text is tokenised and masked anew"),
+    "input_ids": "the text is tokenised anew, unless you set data.columns.input_ids=input_ids",
     **dict.fromkeys((*VERDICTS, "weight"), "every row is learnt alike, so remove those that should not be"),
     **dict.fromkeys((*_OTHER_TEXTS, "documents"), "if it belongs to the sample, write it into a column that is read"),
     **dict.fromkeys(REASONING_KEYS, "to learn it, write the rows as messages, with reasoning_content in the reply"),
@@ -44,14 +46,14 @@ class Schema(NamedTuple):
         """With the plain values of its kind, and under `warnings` what of the row isn't learnt as written."""
         converter = Converter(row)
         values = self.convert(converter)
-        return replace(row, values=values | {"warnings": converter.warnings.union(self._unread_columns(row))})
+        return replace(row, values=values | {"warnings": converter.warnings.union(self.unread_columns(row))})
 
     def reads(self, row: Row) -> set[str | None]:
         if self.convert is Converter.continued_conversation:
             return {opening_field(row), row.find(COMPLETION), *self.optional}
         return {*map(row.find, self.needs), *self.optional}
 
-    def _unread_columns(self, row: Row) -> Iterator[str]:
+    def unread_columns(self, row: Row) -> Iterator[str]:
         read = self.reads(row) - row.renamed.keys()
         named = {plain_name(column).partition(".")[0] for column in row.renamed.values()}
         for column in row.columns:
@@ -85,6 +87,9 @@ _CONTINUED = Schema(
     Converter.continued_conversation,
     _OF_A_CHAT,
 )
+_SHARE_GPT = _SCHEMAS[0]._replace(name="ShareGPT")
+_TOKENS = Schema("tokens", "tokens", [["input_ids"]], lambda converter: dict(converter.row.values), TOKEN_FIELDS)
+SCHEMAS_BY_NAME = {schema.name: schema for schema in (*_SCHEMAS, _CONTINUED, _SHARE_GPT, _TOKENS)}
 SCHEMA_NEEDS = [schema.needs for schema in (*_SCHEMAS, _CONTINUED)]
 FIELDS = [*dict.fromkeys(name for schema in _SCHEMAS for names in schema.needs for name in names)]
 FIELDS += [*_DETAILS, *_OF_A_CHAT, "history", *CHOSEN, "rejected", "kto_tag"]
@@ -92,7 +97,9 @@ FIELDS += [*_DETAILS, *_OF_A_CHAT, "history", *CHOSEN, "rejected", "kto_tag"]
 
 def detect(row: Row) -> Schema:
     """From a file's first row. The columns that the user has named decide; `text` gives way to any other schema."""
-    fitting = _fitting_schemas(row)
+    fitting = [_TOKENS] if "input_ids" in row.renamed else _fitting_schemas(row)
+    if not fitting and "input_ids" in map(plain_name, row.columns):
+        fitting = [_TOKENS]
     if len(fitting) != 1:
         raise _undecided(row, fitting)
     [schema] = fitting
@@ -103,7 +110,7 @@ def detect(row: Row) -> Schema:
             f"data.columns.{unused[0]}: {row.place} is read as {schema.name}, which has no {unused[0]}; leave the key "
             "out, or name the other columns that belong with it"
         )
-    return schema._replace(name="ShareGPT") if schema.name == "messages" and "messages" not in row.values else schema
+    return _SHARE_GPT if schema.name == "messages" and "messages" not in row.values else schema
 
 
 def _fitting_schemas(row: Row) -> list[Schema]:
@@ -160,8 +167,6 @@ def _undecided(row: Row, fitting: Sequence[Schema]) -> UserError:
             f"{row.place}, field 'prompt': this is a nested tree, and a sample is one conversation. Write each thread "
             'that is to be learnt as a row {"messages": [{"role": ..., "content": ...}, ...]}'
         )
-    if "input_ids" in map(plain_name, row.columns):
-        return UserError(f"{row.place}: {found}. Tokens are not read; give the text that they were made from")
     for question, answer in [("prompt", "completion"), ("instruction", "output"), ("question", "answer")]:
         if question in row.values:
             return row.error(answer, f"missing (this row has: {listed(row.columns)}). {lines_to_add({answer: None})}")

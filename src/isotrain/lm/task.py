@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
+from isotrain.config.parts import TokenFiles
 from isotrain.config.sections import Split
 from isotrain.data.examples import Examples, RowCounts
-from isotrain.data.reading import Reading
 from isotrain.data.rows import Row
 from isotrain.errors import UserError
 from isotrain.hub.export import holds_adapter, settings_for_export, under
@@ -22,18 +22,20 @@ from isotrain.hub.weight_files import WeightFiles
 from isotrain.lm.batch import Tokens
 from isotrain.lm.chat_rendering import prints_date
 from isotrain.lm.config import LanguageConfig, RandomTokens
-from isotrain.lm.examples import CachedExamples, MixedExamples, RandomExamples, TextExamples, detect_schemas
+from isotrain.lm.corpus import Corpus
+from isotrain.lm.examples import RandomExamples, TextExamples
 from isotrain.lm.generation import Prompt, Sampling, generate_replies
 from isotrain.lm.model import CausalLM
 from isotrain.lm.packed_task import PackedTask, language_models
 from isotrain.lm.preview import preview
-from isotrain.lm.schemas import FIELDS, SCHEMA_NEEDS, detect
+from isotrain.lm.schemas import detect
 from isotrain.lm.spec import CausalLMSpec, CausalT
-from isotrain.lm.tokenizer import DEFAULT_CHAT_TEMPLATE, read_template
+from isotrain.lm.tokenizer import BYTE_VOCABULARY, DEFAULT_CHAT_TEMPLATE, read_template
 from isotrain.lm.tokenizing import RowTokenizer
 from isotrain.lm.vocabulary import stop_tokens
+from isotrain.parallel.world import World
 from isotrain.randomness.keys import derive
-from isotrain.task import ModelT, Sample, save_weights
+from isotrain.task import ModelT, Rehearse, Sample, save_weights
 from isotrain.terminal import log
 from isotrain.weights.submodel import call_in_root
 
@@ -43,7 +45,7 @@ LanguageConfigT = TypeVar("LanguageConfigT", bound=LanguageConfig, default=Any)
 _EXTRA_WEIGHTS = Path("extra", "weights.safetensors")
 _SAMPLE_TOKENS = 64
 # Of the kinds of data in a mix, the first of these decides how the model is prompted.
-_KINDS = ("chat", "completion", "text")
+_KINDS = ("chat", "completion", "text", "tokens")
 
 
 class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
@@ -82,7 +84,7 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         return self.spec.max_length(self.config.data.max_length)
 
     def make_spec(self) -> CausalLMSpec:
-        model, needs_tokenizer = self.config.model, not isinstance(self.config.data.train, RandomTokens)
+        model, needs_tokenizer = self.config.model, not isinstance(self.config.data.train, RandomTokens | TokenFiles)
         return CausalLMSpec(model, self.hub, self.config.seed, model.new_tokens, model.router_loss, needs_tokenizer)
 
     def _make_row_tokenizer(self) -> RowTokenizer:
@@ -126,6 +128,10 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         self.longest_sample = max(self.longest_sample, len(tokens.ids))
         return tokens
 
+    def lists_examples_together(self) -> bool:
+        """A subclass's own `examples` may count on rank 0 going first."""
+        return type(self).examples is LanguageTask.examples
+
     def examples(self, split: Split) -> Examples | None:
         source = self.config.data.source(split)
         examples: TextExamples
@@ -133,10 +139,11 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
             return None
         if isinstance(source, RandomTokens):
             self.spec.check_length(f"data.{split}.random_tokens", source.random_tokens)
+            self._check_has_documents([], split)
             examples = RandomExamples(source, self.spec.vocabulary, derive(self.config.seed, "random tokens", split))
         else:
             examples = self._read(split)
-        self._note_longest(split, int(examples.lengths.max()))
+        self._note_longest(split, max(examples.length_counts()))
         return examples
 
     def _note_longest(self, split: Split, length: int) -> None:
@@ -144,14 +151,23 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         self.longest_sample = max(self._longest_by_split.values())
 
     def _read(self, split: Split) -> TextExamples:
-        reading = Reading(self.config.data, self.config.seed, split, FIELDS, SCHEMA_NEEDS)
-        sources = detect_schemas(reading, detect)
-        self._prepare_for_kinds([schema.kind for schemas in sources for schema in schemas.values()], split)
-        cached = [CachedExamples(reading, schemas, self.row_tokenizer) for schemas in sources]
-        return cached[0] if len(cached) == 1 else MixedExamples(cached, reading.weights)
+        world = self.world if self.lists_examples_together() else World()
+        corpus = Corpus(self.config.data, self.config.seed, split, self.spec.vocabulary, world)
+        self._prepare_for_kinds(corpus.kinds, split)
+        if corpus.has_own_tokens and split == "train" and len(self.tokenizer) == BYTE_VOCABULARY < self.spec.vocabulary:
+            advice = "set model.tokenizer to the one that made the tokens"
+            if self.config.data.isolate_documents:
+                raise UserError(f"data.isolate_documents: the token that ends a document is unknown; {advice}")
+            log.warning(f"The model has no tokenizer, so samples and the export get one of bytes; {advice}.")
+        return corpus.examples(self.row_tokenizer)
+
+    def _check_has_documents(self, kinds: Sequence[str], split: Split) -> None:
+        if split == "train" and self.config.data.isolate_documents and "text" not in kinds:
+            raise UserError("data.isolate_documents: it is for plain text, and other samples never see each other")
 
     def _prepare_for_kinds(self, kinds: Sequence[str], split: Split) -> None:
-        kind = min(kinds, key=_KINDS.index)
+        self._check_has_documents(kinds, split)
+        kind = min([*kinds, "text"], key=_KINDS.index)
         if split == "train":
             self._kind = kind
         if kind == "chat":
@@ -168,6 +184,15 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         if prints_date(self.tokenizer) and self.config.data.date is None:
             self.config = self.config.replace(data=self.config.data.replace(date=self.first_day))
             self.row_tokenizer = self._make_row_tokenizer()
+
+    def prove(self, model: ModelT, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> dict[str, Any]:
+        facts = super().prove(model, rehearse, precisions)
+        # The plain path runs each document by itself, so the ranks would meet different numbers of collectives.
+        if self.config.data.isolate_documents and self.world.size > 1 and "path_reason" in facts:
+            raise UserError(
+                f"data.isolate_documents: several processes need the fast path for it, but {facts['path_reason']}"
+            )
+        return facts
 
     def notes(self) -> dict[str, Any]:
         return {"schema": self._kind, **self.spec.notes()}

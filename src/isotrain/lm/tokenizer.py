@@ -23,6 +23,7 @@ DEFAULT_CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+BYTE_VOCABULARY = 257
 
 
 def byte_tokenizer() -> Any:
@@ -83,7 +84,7 @@ def read_template(template: str) -> str:
         raise UserError(f"data.chat_template: neither a Jinja template nor a file of one ({brief(error)})") from None
 
 
-def fingerprint(tokenizer: Any) -> str:
+def fingerprint(tokenizer: Any, with_template: bool = True) -> str:
     """A hash of all that decides how text becomes tokens."""
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()  # transformers sets these two anew for each call
@@ -91,4 +92,5 @@ def fingerprint(tokenizer: Any) -> str:
         rules: object = xxhash.xxh3_128_hexdigest(tokenizer.backend_tokenizer.to_str().encode())
     else:
         rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer("A probe: 1 é.")["input_ids"]]
-    return content_key(rules, tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.split_special_tokens)
+    template = tokenizer.chat_template if with_template else None
+    return content_key(rules, tokenizer.special_tokens_map, template, tokenizer.split_special_tokens)

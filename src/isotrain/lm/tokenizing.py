@@ -1,9 +1,12 @@
 """From rows to token sequences with their targets marked."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from array import array
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
 
@@ -16,9 +19,12 @@ from isotrain.data.rows import Row
 from isotrain.errors import UserError, brief
 from isotrain.lm.batch import Tokens
 from isotrain.lm.chat import ChatTemplate, LostToolCall
+from isotrain.lm.pretokenized import given_tokens
 from isotrain.lm.windows import tokenize
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**17
+#: The ranges of a sample's tokens that are targets.
+Bounds = list[tuple[int, int]]
 
 
 class Marked(NamedTuple):
@@ -62,8 +68,18 @@ class RowTokenizer:
         return Marked(row, text, [(len(prompt), len(text))], blank=row.from_cells and not completion.strip())
 
     def encode(self, schema: str, texts: Iterable[Marked], counts: RowCounts) -> Iterator[Tokens]:
+        """A sample for each conversation or completion that is kept."""
         tokenized = self.tokenize(_counting_warnings(texts, counts), finish=schema != "chat")
-        return self._blocks(tokenized, counts) if schema == "text" else self._within_max_length(tokenized, counts)
+        return self.within_max_length(tokenized, counts)
+
+    def encode_documents(self, texts: Iterable[Marked], counts: RowCounts) -> Iterator[NDArray[np.int32]]:
+        """Their tokens end to end, with an EOS after each, in pieces."""
+        for group in _groups(_counting_warnings(texts, counts)):
+            kept = [each for each in group if each.text.strip() or not (each.row.opens and each.row.closes)]
+            if len(kept) < len(group):
+                counts.dropped["empty text"] += len(group) - len(kept)
+            ids, _, _ = self._encode_group(kept, finish=True)
+            yield ids
 
     def encode_completions(self, items: Iterable[tuple[str, str, str]]) -> Iterator[Tokens]:
         """One sample, of any length, for each (place for errors, prompt, completion)."""
@@ -73,6 +89,8 @@ class RowTokenizer:
 
     def encode_row(self, schema: str, row: Row, counts: RowCounts) -> Tokens:
         """One sample, of any length."""
+        if schema == "tokens":
+            return given_tokens(row, self.vocabulary)
         [(_, tokens)] = self.tokenize(_counting_warnings([self.mark(schema, row)], counts), finish=schema != "chat")
         if schema == "text":
             return tokens._replace(targets=np.arange(len(tokens.ids)) > 0)
@@ -108,40 +126,52 @@ class RowTokenizer:
 
     def tokenize(self, texts: Iterable[Marked], finish: bool) -> Iterator[tuple[Marked, Tokens]]:
         """With `finish`, the tokenizer adds its special tokens and one EOS follows; a chat template has its own."""
-        eos, bos = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
         for group in _groups(texts):
-            encoded = tokenize(self.tokenizer, [marked.text for marked in group], special_tokens=finish)
-            for marked, (ids, ends) in zip(group, encoded, strict=True):
-                if ends is None:
-                    bounds = self._bounds_by_prefixes(ids.tolist(), marked, finish)
-                else:
-                    bounds = _bounds_by_offsets(ends, marked.spans)
-                if bos is not None and ids[:2].tolist() == [bos, bos]:  # the text has brought its own
-                    ids, bounds = ids[1:], [(max(0, first - 1), max(0, last - 1)) for first, last in bounds]
-                if finish and ids[-1:].tolist() != [eos]:
-                    ids = np.append(ids, np.int32(eos))
-                if not marked.row.opens and ids[0] == bos:
-                    ids = ids[1:]
-                if not marked.row.closes:
-                    ids = ids[:-1]
-                highest = ids.max(initial=0)
-                if highest >= self.vocabulary:
-                    raise UserError(
-                        f"{marked.row.place}: token {highest} is outside the model's vocabulary of {self.vocabulary}; "
-                        "model.tokenizer must fit the model"
-                    )
-                targets = np.zeros(len(ids), dtype=bool)
-                for first, last in bounds:
-                    targets[first:last] = True
-                if finish:
-                    targets[-1:] = True
-                if self.train_on_prompt and bounds:
-                    targets[:] = True
-                targets[:1] = False
-                answer = min(bounds[-1][0], len(ids) - 1) if bounds else 0
-                yield marked, Tokens(ids, targets, answer)
+            ids, starts, bounds_of_each = self._encode_group(group, finish)
+            targets = np.zeros(len(ids), dtype=bool)
+            for marked, (start, stop), bounds in zip(group, pairwise(starts), bounds_of_each, strict=True):
+                own = targets[start:stop]
+                for first, last in [(1, len(own))] if self.train_on_prompt and bounds else bounds:
+                    own[first or 1 : last] = True
+                if finish and len(own) > 1:
+                    own[-1] = True
+                answer = min(bounds[-1][0], len(own) - 1) if bounds else 0
+                yield marked, Tokens(ids[start:stop], own, answer)
 
-    def _bounds_by_prefixes(self, ids: list[int], marked: Marked, finish: bool) -> list[tuple[int, int]]:
+    def _encode_group(self, group: list[Marked], finish: bool) -> tuple[NDArray[np.int32], list[int], list[Bounds]]:
+        """All tokens end to end; where each text's start, and the last one's end; and each text's targets."""
+        eos, bos = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
+        has_spans = any(marked.spans for marked in group)
+        encoded = tokenize(self.tokenizer, [marked.text for marked in group], finish, with_ends=has_spans)
+        joined, starts, bounds_of_each = array("i"), [0], []
+        for marked, (ids, ends) in zip(group, encoded, strict=True):
+            if not marked.spans:
+                bounds = []
+            elif ends is None:
+                bounds = self._bounds_by_prefixes(ids.tolist(), marked, finish)
+            else:
+                bounds = _bounds_by_offsets(ends, marked.spans)
+            if len(ids) > 1 and ids[0] == ids[1] == bos:  # the text has brought its own
+                ids, bounds = ids[1:], [(max(0, first - 1), max(0, last - 1)) for first, last in bounds]
+            if finish and (not ids or ids[-1] != eos):
+                ids.append(eos)
+            if not marked.row.opens and ids[0] == bos:
+                ids = ids[1:]
+            if not marked.row.closes:
+                ids = ids[:-1]
+            joined += ids
+            starts.append(len(joined))
+            bounds_of_each.append(bounds)
+        tokens = np.frombuffer(joined, np.int32)
+        if tokens.max(initial=0) >= self.vocabulary:
+            at = int(np.argmax(tokens >= self.vocabulary))
+            raise UserError(
+                f"{group[bisect_right(starts, at) - 1].row.place}: token {tokens[at]} is outside the model's "
+                f"vocabulary of {self.vocabulary}; model.tokenizer must fit the model"
+            )
+        return tokens, starts, bounds_of_each
+
+    def _bounds_by_prefixes(self, ids: list[int], marked: Marked, finish: bool) -> Bounds:
         """For tokenizers without offsets: a token is before a boundary if the text up to there has it too."""
 
         def shared(end: int) -> tuple[int, int]:
@@ -156,15 +186,16 @@ class RowTokenizer:
             bounds.append((first, common + 1 if straddles_end else common))
         return bounds
 
-    def _within_max_length(self, samples: Iterable[tuple[Marked, Tokens]], counts: RowCounts) -> Iterator[Tokens]:
+    def within_max_length(self, samples: Iterable[tuple[Marked, Tokens]], counts: RowCounts) -> Iterator[Tokens]:
         limit = self.max_length
-        for marked, (ids, targets, answer) in samples:
+        for marked, tokens in samples:
+            ids, targets, answer = tokens
             if marked.blank:
                 counts.dropped["the answer's cell is empty"] += 1
-            elif not targets.any():
+            elif not np.count_nonzero(targets):
                 counts.dropped["nothing to predict"] += 1
             elif len(ids) <= limit:
-                yield Tokens(ids, targets, answer)
+                yield tokens
             elif self.overlong == "error":
                 raise UserError(f"{marked.row.place}: {len(ids)} tokens, but data.max_length is {limit}")
             elif self.overlong == "drop":
@@ -177,37 +208,23 @@ class RowTokenizer:
                     ids[:limit].copy(), targets[:limit].copy(), answer if answer < limit else int(targets.argmax())
                 )
 
-    def _blocks(self, documents: Iterable[tuple[Marked, Tokens]], counts: RowCounts) -> Iterator[Tokens]:
-        def block(ids: Any) -> Tokens:
-            return Tokens(ids, np.arange(len(ids)) > 0, min(32, len(ids) // 2))
-
-        rest = ending = np.empty(0, dtype=np.int32)
-        for marked, tokens in documents:
-            if not marked.text.strip() and marked.row.opens and marked.row.closes:
-                counts.dropped["empty text"] += 1
-                continue
-            rest = np.concatenate([rest, tokens.ids])
-            whole = len(rest) - len(rest) % self.max_length
-            yield from map(block, rest[:whole].reshape(-1, self.max_length))
-            rest, ending = rest[whole:], rest[-2:]
-        if len(rest):  # a block's first token is never a target, so a lone EOS takes the token before it along
-            yield block(rest if len(rest) > 1 else ending)
-
 
 def _counting_warnings(texts: Iterable[Marked], counts: RowCounts) -> Iterator[Marked]:
     for marked in texts:
-        counts.warn({*marked.warnings, *marked.row.values.get("warnings", ())})
+        of_row = marked.row.values.get("warnings", ())
+        if of_row or marked.warnings:
+            counts.warn({*marked.warnings, *of_row})
         yield marked
 
 
-def _bounds_by_offsets(ends: NDArray[np.int32], spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _bounds_by_offsets(ends: Sequence[int], spans: list[tuple[int, int]]) -> Bounds:
     """The range of tokens that reach into each span. One that straddles its start is a target."""
-    return [(int(ends.searchsorted(start, "right")), _past(ends, end) if end > start else 0) for start, end in spans]
+    return [(bisect_right(ends, start), _past(ends, end) if end > start else 0) for start, end in spans]
 
 
-def _past(ends: Any, end: int) -> int:
+def _past(ends: Sequence[int], end: int) -> int:
     """One past the last token that starts before `end`. The bytes of one character all end at the same offset."""
-    inside = int(ends.searchsorted(end, "right"))
+    inside = bisect_right(ends, end)
     return inside if inside and ends[inside - 1] == end else inside + 1
 
 

@@ -1,51 +1,70 @@
 """Tokenises long texts a window at a time. A tokenizer takes 100 bytes or more for each character that it is given."""
 
+from array import array
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerFast
 
 _WINDOW_CHARACTERS = 2**16
 # Two windows are joined in the middle of the tokens that they share, if they agree on the tokens around that place.
 _SHARED_TOKENS, _AGREEING_TOKENS = 512, 64
+#: A tokenizer's class that has one of these of its own may do more than its backend does.
+ENCODING_METHODS = ("__call__", "_encode_plus", "_switch_to_input_mode")
 
 
 class Tokenized(NamedTuple):
-    ids: NDArray[np.int32]
-    #: The character at which each token ends, if the tokenizer tells that.
-    ends: NDArray[np.int32] | None
+    ids: "array[int]"
+    #: The character at which each token ends, if that is asked for and the tokenizer tells it.
+    ends: Sequence[int] | None
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str], special_tokens: bool) -> Iterator[Tokenized]:
+def tokenize(tokenizer: Any, texts: Sequence[str], special_tokens: bool, with_ends: bool = True) -> Iterator[Tokenized]:
     """The tokens that each text would get in one piece."""
-    is_long = [tokenizer.is_fast and len(text) > _WINDOW_CHARACTERS for text in texts]
-    short = _whole(tokenizer, [text for text, long in zip(texts, is_long, strict=True) if not long], special_tokens)
-    for text, long in zip(texts, is_long, strict=True):
-        yield _in_windows(tokenizer, text, special_tokens) if long else next(short)
+    limit = _WINDOW_CHARACTERS if tokenizer.is_fast else float("inf")
+    short = _whole(tokenizer, [text for text in texts if len(text) <= limit], special_tokens, with_ends)
+    for text in texts:
+        yield _in_windows(tokenizer, text, special_tokens) if len(text) > limit else next(short)
 
 
-def _whole(tokenizer: Any, texts: Sequence[str], special_tokens: bool) -> Iterator[Tokenized]:
-    encoded = tokenizer(
-        texts,
-        add_special_tokens=special_tokens,
-        return_offsets_mapping=tokenizer.is_fast,
-        return_attention_mask=False,
-        verbose=False,
-    )
-    for number, ids in enumerate(encoded["input_ids"]):
-        ends = None
-        if tokenizer.is_fast:  # tokens that it adds have the offsets (0, 0), also at the end
-            ends = np.maximum.accumulate(np.array([end for _, end in encoded["offset_mapping"][number]], np.int32))
-        yield Tokenized(np.array(ids, np.int32), ends)
+def _whole(tokenizer: Any, texts: Sequence[str], special_tokens: bool, with_ends: bool) -> Iterator[Tokenized]:
+    if not tokenizer.is_fast:
+        encoded = tokenizer(texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False)
+        yield from (Tokenized(array("i", ids), None) for ids in encoded["input_ids"])
+        return
+    for encoding in _encodings(tokenizer, texts, special_tokens, with_ends):
+        ends = [end for _, end in encoding.offsets] if with_ends else None
+        if ends and ends != sorted(ends):  # tokens that it adds have the offsets (0, 0), also at the end
+            ends = list(accumulate(ends, max))
+        yield Tokenized(array("i", encoding.ids), ends)
+
+
+def _only_calls_backend(tokenizer_class: type) -> bool:
+    subclasses = takewhile(lambda each: each is not PreTrainedTokenizerFast, tokenizer_class.__mro__)
+    has_own_methods = any(name in vars(each) for each in subclasses for name in ENCODING_METHODS)
+    return issubclass(tokenizer_class, PreTrainedTokenizerFast) and not has_own_methods
+
+
+def _encodings(tokenizer: Any, texts: Sequence[str], special_tokens: bool, with_offsets: bool) -> list[Any]:
+    """Straight from the backend, where that is the same. It spares several Python lists for each text."""
+    if not _only_calls_backend(type(tokenizer)):
+        return tokenizer(texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False).encodings
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = tokenizer.split_special_tokens
+    encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+    return encode(texts, add_special_tokens=special_tokens)
 
 
 def _in_windows(tokenizer: Any, text: str, special_tokens: bool) -> Tokenized:
     def window(start: int, stop: int) -> NDArray[np.int32]:
         """A row for each token: its id, and where it ends in the whole text."""
-        [(ids, ends)] = _whole(tokenizer, [text[start:stop]], special_tokens)
-        assert ends is not None
-        return np.stack([ids, ends + start], axis=1)
+        [(ids, ends)] = _whole(tokenizer, [text[start:stop]], special_tokens, with_ends=True)
+        return np.stack([np.frombuffer(ids, np.int32), np.array(ends, np.int32) + start], axis=1)
 
     done, stop = [], _WINDOW_CHARACTERS
     tokens, start, taken = window(0, stop), 0, 0
@@ -61,7 +80,7 @@ def _in_windows(tokenizer: Any, text: str, special_tokens: bool) -> Tokenized:
             stop += stop - start
             tokens = window(start, stop)
     joined = np.concatenate([*done, tokens[taken:]])
-    return Tokenized(joined[:, 0].copy(), joined[:, 1])
+    return Tokenized(array("i", joined[:, 0].tobytes()), array("i", joined[:, 1].tobytes()))
 
 
 def _find(run: NDArray[np.int32], tokens: NDArray[np.int32]) -> int | None:

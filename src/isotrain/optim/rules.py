@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from isotrain.parallel.matrices import MatrixSharing
+
 
 class Update(NamedTuple):
     """Tensors that are updated together. The lists are parallel, and are to be changed in place."""
@@ -23,6 +25,8 @@ class Update(NamedTuple):
     updates_done: int
     #: What the gradients still have to be divided by. It is 1 unless the rule `divides_gradients`.
     gradient_divisor: float
+    #: For a rule that isn't elementwise: shares the work on whole matrices out among the ranks.
+    matrices: MatrixSharing = MatrixSharing()
 
 
 class UpdateRule(ABC):
@@ -36,6 +40,10 @@ class UpdateRule(ABC):
 
     @abstractmethod
     def step(self, update: Update) -> None: ...
+
+    def scratch_bytes(self, shape: torch.Size) -> int:
+        """For the memory forecast: what `step` allocates for a while, if it gets parameters of this shape."""
+        return 0
 
 
 @dataclass(frozen=True)

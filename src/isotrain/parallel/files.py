@@ -2,7 +2,7 @@
 
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -51,18 +51,33 @@ def _incoming(world: World, source: int) -> Iterator[tuple[str, bytes | memoryvi
 def share_folder(world: World, folder: Path) -> None:
     """Give each host that lacks `folder` a copy of rank 0's. The path may differ from host to host."""
     lacking = [rank for rank, lacks in enumerate(world.gather(not world.local_rank and not folder.is_dir())) if lacks]
-    if world.is_main:
-        for rank in lacking:
+    _copy_folder(world, folder, 0, lacking)
+    world.gather(None)
+
+
+def share_folders(world: World, folders: Sequence[Path]) -> None:
+    """Give each host a copy of those that it lacks, from a host that has them."""
+    own = None if world.local_rank else [folder.is_dir() for folder in folders]
+    hosts = {rank: has for rank, has in enumerate(world.gather(own)) if has is not None}
+    for number, folder in enumerate(folders):
+        holder = next((rank for rank, has in hosts.items() if has[number]), None)
+        if holder is not None:
+            _copy_folder(world, folder, holder, [rank for rank, has in hosts.items() if not has[number]])
+    world.gather(None)
+
+
+def _copy_folder(world: World, folder: Path, sender: int, receivers: Sequence[int]) -> None:
+    if world.rank == sender:
+        for rank in receivers:
             send_files(world, sorted(path for path in folder.iterdir() if path.is_file()), rank)
-    elif world.rank in lacking:
+    elif world.rank in receivers:
         try:
             with atomic_write(folder, unique_partial(folder)) as partial:
                 partial.mkdir()
-                receive_files(world, partial, [0])
+                receive_files(world, partial, [sender])
         except OSError:
             if not folder.is_dir():  # another host on this one's disk may have been quicker
                 raise
-    world.gather(None)
 
 
 def sees_main_folder(world: World, folder: Path) -> list[bool]:

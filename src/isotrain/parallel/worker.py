@@ -1,6 +1,5 @@
 """A command's life as one rank of many. The first rank to fail reports, once, and all of them stop."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -17,16 +16,15 @@ import torch.distributed as dist
 from isotrain.errors import TrainingError, UserError, brief
 from isotrain.output import exit_at_once
 from isotrain.parallel.world import job_store
+from isotrain.platforms import die_with_parent
 from isotrain.terminal import report
 
-_PR_SET_PDEATHSIG = 1
 _FAILURES, _STATUS = "failures", "exit status"
 _SECONDS_TO_UNWIND = 3
 
 
 def run_as_rank(command: Callable[[], int | None]) -> NoReturn:
-    if sys.platform == "linux":  # torchrun puts its workers in sessions of their own, where they would outlive it
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()  # torchrun puts its workers in sessions of their own, where they would outlive it
     store = job_store()
     threading.Thread(target=_leave_when_another_fails, args=(store,), daemon=True).start()
     try:

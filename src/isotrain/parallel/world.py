@@ -84,6 +84,13 @@ class World:
         result: Any = self.each(lambda: work() if self.is_main else None)[0]
         return result
 
+    def first_on_each_host(self, work: Callable[[], T]) -> T:
+        """Every rank's own result of `work`. A host's first rank goes first, so that the others find it cached."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()) if self.local_rank == 0 else None)
+        self.each(lambda: None if results else results.append(work()))
+        return results[0]
+
     def all_arrive(self, seconds: float) -> bool:
         """Whether every rank calls this in time. If not, the group is of no more use."""
         if self.size == 1:

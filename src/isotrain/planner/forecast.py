@@ -169,7 +169,7 @@ class MemoryModel:
         largest = max(unit.largest_exported for unit in self.units)
         if self.device_type == "cpu":
             largest = max(largest, *(unit.largest for unit in self.units))
-        between_steps = state + max(2 * largest, self.sampling_bytes)
+        between_steps = state + max(2 * largest, self.sampling_bytes, *(unit.update_scratch for unit in self.units))
         if offload.parts:
             between_steps += _RESIDENT_OFFLOAD_BYTES
         return self.kept_bytes + between_steps

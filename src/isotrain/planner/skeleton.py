@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,9 +19,12 @@ from isotrain.engine.update import state_names
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.sharding import ShardingRules
 from isotrain.parallel.shards import WHOLE, Split, padded_shard_elements, split_shape
-from isotrain.task import Task, exported_names, update_rule_of
+from isotrain.task import Task, exported_names, update_rules
 from isotrain.weights.quantized import parameter_count, quantize_weight
 from isotrain.weights.units import Unit, unit_parameters
+
+# The tokens of an expert group's busiest rank, against an even share. Routers are never even.
+_BUSIEST_LOAD = 1.5
 
 
 class UnitBytes(NamedTuple):
@@ -42,6 +46,8 @@ class UnitBytes(NamedTuple):
     #: The largest quantised weight as a matmul takes it: one matrix, and all of a rank's experts.
     dequantized_matrix: int
     dequantized_stack: int
+    #: The most that an update rule allocates for one of its parameters.
+    update_scratch: int
 
 
 class _Weight(NamedTuple):
@@ -54,6 +60,7 @@ class _Weight(NamedTuple):
     is_saved: bool
     is_exported: bool
     state_count: int
+    update_scratch: int
     #: Whether it has the codes of a quantised weight: a row for each expert, or else flat.
     is_codes: bool
 
@@ -66,6 +73,7 @@ class Skeleton(Builder):
             self.build()
         # Noted now, since tracing puts other parameters into the model.
         self.exported_names = set(exported_names(self.task, self.model))
+        self._rules = update_rules(self.task, config, self.model)
         self._weights = [tuple(self._describe(*each) for each in unit_parameters(unit).items()) for unit in self.units]
         self.exported_bytes = exported_bytes(self.task, self.model) if self.exported_names else 0
         self.scratch_bytes = scratch_bytes(self.task, self.model, rules.layout.processes) if self.exported_names else 0
@@ -95,9 +103,7 @@ class Skeleton(Builder):
             if split.axis is not None and self.splits.get(original, WHOLE).dim is not None:
                 degree = self.rules.layout.weight_axes(split.axis)[split.axis]
                 shape, split = torch.Size([degree * shape[0], *shape[1:]]), split._replace(dim=0)
-        states = 0
-        if parameter.requires_grad:
-            states = len(state_names(update_rule_of(self.task, self.config, name, parameter), self.config))
+        rule = self._rules.get(name)
         is_saved = self.is_saved(name, parameter)
         return _Weight(
             shape,
@@ -106,7 +112,8 @@ class Skeleton(Builder):
             parameter.requires_grad,
             is_saved,
             name in self.exported_names,
-            states,
+            0 if rule is None else len(state_names(rule, self.config)),
+            0 if rule is None else rule.scratch_bytes(shape),
             kind == "codes",
         )
 
@@ -129,7 +136,7 @@ def _unit_bytes(unit: Sequence[_Weight], rules: ShardingRules, is_root: bool) ->
             sums.update(saved_weights=shard * weight.dtype.itemsize)
         if weight.is_trained:
             sums.update(gradients=4 * shard, optimizer=4 * shard * weight.state_count, whole_gradients=4 * own)
-        largest |= Counter(largest=4 * own)
+        largest |= Counter(largest=4 * own, update_scratch=weight.update_scratch)
         if weight.is_exported:
             largest |= Counter(largest_exported=4 * (own if weight.split.axis == "experts" else weight.shape.numel()))
         if weight.is_codes:
@@ -146,7 +153,7 @@ def gathered_dtype(stored: torch.dtype, rules: ShardingRules, is_root: bool) -> 
 
 
 class _LoneGroup(SequenceGroup):
-    """Gives results of the right sizes without other ranks. All experts get equally many tokens."""
+    """Gives results of the right sizes without other ranks. It stands for the rank with the busiest experts."""
 
     def __init__(self, size: int, rank: int) -> None:
         self.rank, self.size = rank, size
@@ -159,7 +166,7 @@ class _LoneGroup(SequenceGroup):
 
     def exchange_counts(self, counts: Tensor, total: int) -> tuple[Tensor, list[int], list[int]]:
         sizes = list(map(len, self.shares(total)))
-        return counts, sizes, sizes
+        return counts, sizes, [math.ceil(_BUSIEST_LOAD * size) for size in sizes]
 
 
 class _Resized(torch.autograd.Function):

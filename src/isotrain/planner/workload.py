@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from isotrain.caching import cache_folder, content_key
 from isotrain.data.examples import Draw, Examples
-from isotrain.data.feed import BatchSplitter, balance
+from isotrain.data.feed import VALIDATION_CHUNK, BatchSplitter, balance
 from isotrain.data.run_data import RunData
 from isotrain.engine.modes import autocast, set_training
 from isotrain.errors import UserError, brief
@@ -119,7 +119,8 @@ class WorkloadMeter:
         if validation is not None and not evaluates_whole_set(self._task):
             # Without a backward pass, only a much larger micro-batch can set the peak.
             most_tokens = max(sum(map(training.size, draws)) for draws in heavy)
-            for draws in _heaviest(_worst_cases(self._buckets(validation), splitter, len(validation)), validation):
+            at_once = min(len(validation), VALIDATION_CHUNK)
+            for draws in _heaviest(_worst_cases(self._buckets(validation, at_once), splitter, at_once), validation):
                 if sum(map(validation.size, draws)) > 1.25 * most_tokens:
                     validation_footprints.append(measure(validation, draws, False))
         typical = self.shares(micro_batch_tokens, layout.data, layout.sequence)
@@ -155,10 +156,10 @@ class WorkloadMeter:
             own += sum(unit.gradients for unit in self._skeleton.unit_bytes(self._rules)) // 2
         return own
 
-    def _buckets(self, examples: Examples) -> list[Bucket]:
+    def _buckets(self, examples: Examples, batch_size: int) -> list[Bucket]:
         if id(examples) not in self._known_buckets:
             buckets: dict[object, Bucket] = {}
-            for index in range(len(examples)):
+            for index in examples.representatives(batch_size):
                 draw = Draw(index, 0)
                 buckets.setdefault(examples.bucket(draw), []).append((examples.size(draw), index))
             self._known_buckets[id(examples)] = [sorted(members, reverse=True) for members in buckets.values()]
@@ -181,7 +182,7 @@ class WorkloadMeter:
     def _micro_batches(self, splitter: BatchSplitter) -> Iterator[list[Draw]]:
         examples, order = self._made or self._data.training, self._data.order
         if self._made is None and self._data.steps * order.batch_size > _SAMPLES_LISTED:
-            yield from _worst_cases(self._buckets(examples), splitter, order.batch_size)
+            yield from _worst_cases(self._buckets(examples, order.batch_size), splitter, order.batch_size)
             return
         steps = self._data.steps if self._made is None else 1
         for step in range(1, steps + 1):

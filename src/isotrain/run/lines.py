@@ -1,6 +1,7 @@
 """`metrics.jsonl` and `samples.jsonl`: a JSON object on each line, and each has its step."""
 
 import json
+import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,9 @@ Line = dict[str, Any]
 STEP_FIELDS = frozenset(
     {"step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "samples", "tokens", "seconds", "flops", "peak_bytes"}
 )
+
+# Of a longer file, a resumed run reads only as much of the end as it has to.
+_ALWAYS_READ_BYTES = 2**22
 
 
 class Backlog:
@@ -45,7 +49,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def keep_lines(path: Path, keep: Callable[[Line], bool]) -> None:
     """Drop the others. Damaged ones are set aside."""
-    if not path.is_file():
+    if not path.is_file() or _cut_off_end(path, keep):
         return
     damaged = []
     with atomic_write(path) as partial, path.open("rb") as old, partial.open("wb") as new:
@@ -60,6 +64,32 @@ def keep_lines(path: Path, keep: Callable[[Line], bool]) -> None:
             with aside.open("ab") as file:
                 file.writelines(damaged)
             log.warning(f"{path}: {len(damaged):,} of its lines are damaged. They are set aside in {aside.name}.")
+
+
+def _cut_off_end(path: Path, keep: Callable[[Line], bool]) -> bool:
+    """Lines are in the order of their steps, so those to drop come last. False if the whole file has to be read."""
+    size, length = path.stat().st_size, _ALWAYS_READ_BYTES
+    if path.is_symlink():  # it may point anywhere
+        return False
+    while length < size:
+        with path.open("rb") as file:
+            file.seek(size - length)
+            file.readline()
+            end_of_kept, has_dropped = None, False
+            for text in file:
+                line = _parsed(text)
+                is_kept = line is not None and keep(line)
+                if (line is None and text.endswith(b"\n")) or (is_kept and has_dropped):
+                    return False
+                if is_kept:
+                    end_of_kept = file.tell()
+                else:
+                    has_dropped = True
+        if end_of_kept is not None:
+            os.truncate(path, end_of_kept)
+            return True
+        length *= 4
+    return False
 
 
 def _parsed(text: bytes) -> Line | None:

@@ -184,9 +184,12 @@ def test_no_row_left_names_the_limit(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("length", [4, 7, 100])
-def test_plain_text_is_cut_into_blocks_with_an_eos_after_each_document(length):
+def test_plain_text_is_cut_into_blocks_with_an_eos_after_each_document(length, tiny, tmp_path):
     tokenizer, texts = make_tokenizer(), ["the cat sat on the mat", "", "a dog", "the river ran quickly and blue"]
-    blocks, counts = encoded(tokenizer, "text", [{"text": text} for text in texts], max_length=length)
+    config = configure(tmp_path, tiny(), f"data.max_length={length}", rows=[{"text": text} for text in texts])
+    examples = task_of(config).examples("train")
+    blocks, counts = list(map(examples.tokens, range(len(examples)))), examples.rows
+    assert examples.lengths.tolist() == [len(block.ids) for block in blocks] == (examples.target_counts + 1).tolist()
     pieces = [tokenizer.decode(block.ids) for block in blocks]
     if length == 4:  # only the last EOS is left over
         pieces[-1] = pieces[-1].removeprefix(" blue")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 import isotrain
 from isotrain.lm import windows
@@ -24,6 +25,26 @@ def test_the_tokens_are_those_of_the_whole_text(seed, bos, monkeypatch):
     _, (ids, ends) = windows.tokenize(tokenizer, ["a cat", text], special_tokens=True)
     assert ids.tolist() == expected["input_ids"]
     assert ends.tolist() == [end for _, end in expected["offset_mapping"]]
+
+
+def test_a_class_that_does_more_than_its_backend_is_asked_itself():
+    class Shouting(PreTrainedTokenizerFast):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus([each.upper() for each in text], **options)
+
+    assert all(hasattr(PreTrainedTokenizerFast, name) for name in windows.ENCODING_METHODS[:2])
+    plain = make_tokenizer()
+    [(ids, _)] = windows.tokenize(Shouting(tokenizer_object=plain.backend_tokenizer), ["the cat"], True)
+    assert ids.tolist() == plain("THE CAT")["input_ids"]
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_the_backend_keeps_no_setting_of_an_earlier_call(splits):
+    tokenizer, text = make_tokenizer(), "the cat<eos> sat"
+    tokenizer.split_special_tokens = splits
+    expected = tokenizer(text)["input_ids"]
+    tokenizer(text, max_length=2, truncation=True, padding="max_length", split_special_tokens=not splits)
+    assert next(windows.tokenize(tokenizer, [text], True, with_ends=False)).ids.tolist() == expected
 
 
 def growth_in_tokenising(config):

@@ -14,8 +14,8 @@ from torch import Tensor
 from isotrain.caching import content_key
 from isotrain.data.cache import Entry
 from isotrain.data.examples import Draw, Needs, RowCounts
+from isotrain.data.parts import Part
 from isotrain.data.reading import Reading
-from isotrain.data.sources import Part
 from isotrain.lm.batch import TokenBatch, pack_groups
 from isotrain.lm.examples import cached_tokens, token_fingerprints
 from isotrain.lm.reward_model import scored_index

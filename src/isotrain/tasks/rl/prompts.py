@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from isotrain.caching import content_key
 from isotrain.data.cache import Entry
 from isotrain.data.examples import Draw, Examples, Needs, RowCounts
+from isotrain.data.parts import Part, with_names, without_names
 from isotrain.data.reading import Reading
 from isotrain.data.rows import Row
-from isotrain.data.sources import Part, with_names, without_names
 from isotrain.errors import UserError, brief
 from isotrain.lm.examples import cached_tokens, token_fingerprints
 from isotrain.lm.messages import Message

@@ -6,10 +6,9 @@ from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
 
-from isotrain.caching import content_key
 from isotrain.data.corpora import beside_texts
+from isotrain.data.parts import Content, Part
 from isotrain.data.rows import Dialect, Row
-from isotrain.data.sources import Part
 from isotrain.data.streams import lines
 from isotrain.errors import UserError, brief
 
@@ -21,12 +20,12 @@ def speech_layout(folder: Path) -> Part | None:
     """Of a folder, or of a table without a header. These parts need no digest: their files are hashed one by one."""
     if folder.is_file():
         rows = partial(_ljspeech_rows, folder)
-        return Part(str(folder), content_key(), rows, folder.parent, layout=_LJSPEECH) if _is_ljspeech(folder) else None
+        return Part(str(folder), Content(), rows, folder.parent, layout=_LJSPEECH) if _is_ljspeech(folder) else None
     if (folder / "wav.scp").is_file():
-        return Part(str(folder), content_key(), partial(_kaldi_rows, folder), folder, layout="a Kaldi folder")
+        return Part(str(folder), Content(), partial(_kaldi_rows, folder), folder, layout="a Kaldi folder")
     if transcripts := sorted(folder.rglob("*.trans.txt")):
         rows = partial(_librispeech_rows, transcripts)
-        return Part(str(folder), content_key(), rows, folder, layout="a LibriSpeech folder")
+        return Part(str(folder), Content(), rows, folder, layout="a LibriSpeech folder")
     return beside_texts(folder, _SOUNDS)
 
 

@@ -14,9 +14,9 @@ from isotrain.data.audio import Wave, measure_audio, read_audio, resampled_lengt
 from isotrain.data.examples import RowCounts
 from isotrain.data.media import Media, named_file, naming, survey
 from isotrain.data.media_chats import MediaChats
+from isotrain.data.parts import Part
 from isotrain.data.reading import Reading, require
 from isotrain.data.rows import BadRow, Row, shown
-from isotrain.data.sources import Part
 from isotrain.errors import UserError
 from isotrain.files import atomic_write, unique_partial
 from isotrain.tasks.speech.config import SpeechConfig

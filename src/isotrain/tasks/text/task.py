@@ -15,6 +15,9 @@ class TextTask(LanguageTask[LanguageConfig, CausalLM]):
     def describe(cls) -> str:
         return "task text"
 
+    def lists_examples_together(self) -> bool:
+        return True
+
     def examples(self, split: Split) -> Examples | None:
         try:
             return super().examples(split)

@@ -18,9 +18,9 @@ from isotrain.data.corpora import beside_texts
 from isotrain.data.examples import RowCounts
 from isotrain.data.media import Media, named_file
 from isotrain.data.media_chats import MediaChats
+from isotrain.data.parts import Part
 from isotrain.data.reading import Reading, require
 from isotrain.data.rows import Row
-from isotrain.data.sources import Part
 from isotrain.errors import UserError
 from isotrain.tasks.video.config import Shapes, VideoConfig
 from isotrain.tasks.video.shapes import shapes_table

@@ -1,0 +1,36 @@
+"""Small JSON values in the cache, such as a file's hash. Each saves reading the data again; none is needed."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from isotrain.caching import cache_folder, content_key
+from isotrain.files import atomic_write, unique_partial
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "memos" / f"{key}.json"
+
+
+def recall(key: str) -> Any:
+    """None if it is absent or damaged."""
+    with suppress(OSError, ValueError):
+        checksum, text = _path(key).read_text().split("\n")
+        if checksum == content_key(key, text):
+            return json.loads(text)
+    return None
+
+
+def remember(key: str, value: object) -> Any:
+    """Returns the value as `recall` will."""
+    text, path = json.dumps(value), _path(key)
+    with suppress(OSError), atomic_write(path, unique_partial(path), synced=False) as partial:
+        partial.write_text(f"{content_key(key, text)}\n{text}")
+    return json.loads(text)
+
+
+def remembered(key: str, make: Callable[[], object]) -> Any:
+    known = recall(key)
+    return remember(key, make()) if known is None else known
