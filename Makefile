@@ -59,5 +59,7 @@ benchmark: install .venv-peers/installed
 	$(BIN)/python benchmarks/memory_forecast.py $(DATA)
 	$(BIN)/python benchmarks/flatness.py
 	$(BIN)/python benchmarks/memory_large.py
-	$(BIN)/python benchmarks/preparing.py
+	$(BIN)/python benchmarks/preparing.py $(DATA)/text/plain/tinyshakespeare.txt
+	$(BIN)/python benchmarks/large_corpus.py
+	$(BIN)/python benchmarks/muon.py $(DATA)/text/plain/tinyshakespeare.txt
 	$(BIN)/python benchmarks/deepspeed_parity.py --peers .venv-peers/bin/python

@@ -21,7 +21,9 @@ RUNS = {
     "saving.py": r"\| trainer \| \d.*\n\| isotrain \| \d",
     "sharded_memory.py": r"a sequence group of 2 \| -?\d",
     "flatness.py": r"Ten times the batch \| \d",
-    "preparing.py": r"\| 100 \| -?\d",
+    "preparing.py text/plain.txt": r"(?s)\| completions \| -?\d.*2 shards of 20 kB \| -?\d",
+    "large_corpus.py": r"resumed after step 100 \| \d",
+    "muon.py text/plain.txt": r"\| muon \| 0.001 \| \d",
     "memory_cap.py text/summaries/train.jsonl --steps 2 --caps 1.5": r"1\.5, evicted \| micro-batches",
     "memory_large.py --tokens 16": r"Step 3 repeated exactly",
     "memory_forecast.py . --only SmolLM2": r"\| SmolLM2 \| \d",
@@ -37,7 +39,7 @@ RUNS = {
     f"{SPEED} --cases whisper --settings 'whisper --micro 1' --search-only": r"\| whisper \| whisper",
 }
 #: Even at a tiny size, these start so many processes that their imports take a minute.
-MANY_PROCESSES = "large_models.py", "sharded_memory.py", "qlora_learning.py"
+MANY_PROCESSES = "large_models.py", "sharded_memory.py", "qlora_learning.py", "preparing.py", "large_corpus.py"
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +50,7 @@ def inputs(tmp_path_factory):
     (folder / "text/summaries").mkdir(parents=True)
     rows = [{"prompt": row["prompt"], "label": row["completion"]} for row in make_rows(100)]
     write_jsonl(folder / "text/summaries/train.jsonl", rows)
+    (folder / "text/plain.txt").write_text("".join(row["prompt"] + "\n" for row in make_rows(300)))
     pairs = [{key: [{"role": "user", "content": text}] for key, text in pair.items()} for pair in make_pairs(8)]
     write_jsonl(folder / "text/preferences.jsonl", pairs)
     for name in ("digits", "sentences"):

@@ -43,7 +43,7 @@ def read_json(path: Path, wanted: Collection[str], dialect: Dialect) -> Iterator
     origin = str(path)
     for number, line in numbered:
         try:
-            if not _SPACE.fullmatch(line):
+            if line[0] == "{" or not _SPACE.fullmatch(line):
                 yield from _rows(f"{origin}, line {number}", parse_json(line), wanted)
         except ValueError as error:
             yield Row(f"{path}, line {number}", {}, [], str(error))
@@ -53,12 +53,12 @@ def _rows(place: str, record: object, wanted: Collection[str]) -> Iterator[Row]:
     try:
         if not isinstance(record, JsonObject):
             raise BadRow(f"{place}: expected an object with named fields, got {shown(record)}")
-        selected = select(record.names_as_written, wanted, place)
+        selected = select(record.names_as_written or record, wanted, place)
     except BadRow as error:
         yield Row(place, {}, [], str(error).removeprefix(f"{place}: "))
         return
-    wrapped = [value for name, value in record.items() if plain_name(name) in _WRAPPERS]
-    if not selected and len(wrapped) == 1 and isinstance(wrapped[0], list):
+    wrapped = [] if selected else [value for name, value in record.items() if plain_name(name) in _WRAPPERS]
+    if len(wrapped) == 1 and isinstance(wrapped[0], list):
         for number, item in enumerate(wrapped[0], start=1):
             yield from _rows(f"{place}, entry {number}", item, wanted)
     else:

@@ -1,6 +1,7 @@
 """Parses JSON within our limits, and keeps how its numbers and keys were written."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from isotrain import limits
@@ -21,18 +22,25 @@ class Spelled(float):
 
 
 class JsonObject(dict[str, Any]):
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.names_as_written = [name for name, _ in pairs]  # one may stand twice
+    #: Set only if a name stands twice.
+    names_as_written: Sequence[str] = ()
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=JsonObject, parse_float=Spelled, strict=False)
+def _object(pairs: list[tuple[str, Any]]) -> JsonObject:
+    made = JsonObject(pairs)
+    if len(made) < len(pairs):
+        made.names_as_written = [name for name, _ in pairs]
+    return made
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Spelled, strict=False)
 
 
 def parse_json(text: str) -> Any:
     """Raises a ValueError that says what is wrong."""
     try:
-        return within_depth(DECODER.decode(text))
+        value = DECODER.decode(text)
+        return within_depth(value) if text.count("{") + text.count("[") > limits.JSON_DEPTH else value
     except (ValueError, RecursionError) as error:
         raise ValueError(json_problem(error)) from None
 

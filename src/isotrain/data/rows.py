@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ class Dialect:
 USUAL = Dialect()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # never changed, but a frozen one takes three times as long to make
 class Row:
     """`values` holds the wanted columns, under their plain names; `columns` is every name, as written."""
 
@@ -74,12 +75,17 @@ class Row:
         return BadRow(f"{self.place}, field {self.renamed.get(field, field)!r}: {problem}")
 
     def required(self, field: str) -> Any:
+        if self.problem is None and field in self.values:
+            return self.values[field]
         return self.values[self.first_of([field])]
 
     def find(self, fields: Sequence[str]) -> str | None:
         """Of these names for one thing, the one that the user has chosen, or else the first that the row has."""
         self.check()
-        return next((name for name in [*self.renamed, *fields] if name in fields and name in self.values), None)
+        for name in [*self.renamed, *fields] if self.renamed else fields:
+            if name in self.values and name in fields:
+                return name
+        return None
 
     def first_of(self, fields: Sequence[str]) -> str:
         if (found := self.find(fields)) is None:
@@ -105,6 +111,8 @@ class Row:
             raise self.error(field, f"expected a list, got text ({error})") from None
 
     def checked_text(self, field: str, value: object) -> str:
+        if type(value) is str and value.isascii() and len(value) <= limits.ROW_CHARACTERS:
+            return value
         if isinstance(value, Spelled):
             return value.text
         if isinstance(value, int) and not isinstance(value, bool):
@@ -118,6 +126,19 @@ class Row:
         except UnicodeEncodeError as error:
             raise self.error(field, f"half of a surrogate pair at character {error.start + 1}") from None
         return value
+
+    def with_values(self, values: Mapping[str, Any]) -> "Row":
+        return Row(
+            self.place,
+            values,
+            self.columns,
+            self.problem,
+            self.from_cells,
+            self.pads_with_null,
+            self.opens,
+            self.closes,
+            self.renamed,
+        )
 
     def with_names(self, columns: Mapping[str, str]) -> "Row":
         """`columns` gives the user's name for some of our fields."""
@@ -172,6 +193,7 @@ def listed(columns: Iterable[str]) -> str:
     return ", ".join(names[:40]) + (", ..." if len(names) > 40 else "") or "nothing"
 
 
+@lru_cache(4096)  # every row has the same few
 def plain_name(column: str) -> str:
     return column.strip().strip("\ufeff").casefold()
 

@@ -201,6 +201,8 @@ class DeviceBuilder(Builder):
         source = module.get_parameter(name)
         quantize_weight(module, name, part, self.device)
         self._files.forget(source)
+        if source.ndim > 2:  # experts pass through many buffers, whose gaps would add up from block to block
+            trim_heap()
 
     def _initialize_module(self, module: nn.Module) -> None:
         self._submodel_of.get(module, self.task).initialize(module)

@@ -1,7 +1,6 @@
 """The usual shapes of text data: which one a file has, and its rows as a conversation, a completion or a document."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from isotrain.data.reading import lines_to_add
@@ -46,7 +45,7 @@ class Schema(NamedTuple):
         """With the plain values of its kind, and under `warnings` what of the row isn't learnt as written."""
         converter = Converter(row)
         values = self.convert(converter)
-        return replace(row, values=values | {"warnings": converter.warnings.union(self.unread_columns(row))})
+        return row.with_values(values | {"warnings": converter.warnings.union(self.unread_columns(row))})
 
     def reads(self, row: Row) -> set[str | None]:
         if self.convert is Converter.continued_conversation:
@@ -54,12 +53,13 @@ class Schema(NamedTuple):
         return {*map(row.find, self.needs), *self.optional}
 
     def unread_columns(self, row: Row) -> Iterator[str]:
-        read = self.reads(row) - row.renamed.keys()
+        doubtful = _MEANINGFUL.keys() & map(plain_name, row.columns)
+        read = self.reads(row) - row.renamed.keys() if doubtful else set()
+        if doubtful <= read:
+            return
         named = {plain_name(column).partition(".")[0] for column in row.renamed.values()}
-        for column in row.columns:
-            name = plain_name(column)
-            is_empty = name in row.values and name not in row.renamed and row.values[name] in (None, "", [])
-            if name not in _MEANINGFUL or name in read or name in named or is_empty:
+        for name in doubtful - read - named:
+            if name in row.values and name not in row.renamed and row.values[name] in (None, "", []):
                 continue
             if name in ("completion", "response") and self.convert is Converter.conversation:
                 yield f"the column {name} isn't read; to learn it as the reply, set data.columns.completion={name}"

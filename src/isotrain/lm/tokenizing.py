@@ -150,7 +150,7 @@ class RowTokenizer:
             elif ends is None:
                 bounds = self._bounds_by_prefixes(ids.tolist(), marked, finish)
             else:
-                bounds = _bounds_by_offsets(ends, marked.spans)
+                bounds = _bounds_by_offsets(ends, marked)
             if len(ids) > 1 and ids[0] == ids[1] == bos:  # the text has brought its own
                 ids, bounds = ids[1:], [(max(0, first - 1), max(0, last - 1)) for first, last in bounds]
             if finish and (not ids or ids[-1] != eos):
@@ -217,9 +217,13 @@ def _counting_warnings(texts: Iterable[Marked], counts: RowCounts) -> Iterator[M
         yield marked
 
 
-def _bounds_by_offsets(ends: Sequence[int], spans: list[tuple[int, int]]) -> Bounds:
+def _bounds_by_offsets(ends: Sequence[int], marked: Marked) -> Bounds:
     """The range of tokens that reach into each span. One that straddles its start is a target."""
-    return [(bisect_right(ends, start), _past(ends, end) if end > start else 0) for start, end in spans]
+    bounds = []
+    for start, end in marked.spans:
+        last = 0 if end <= start else len(ends) if end == len(marked.text) else _past(ends, end)
+        bounds.append((bisect_right(ends, start), last))
+    return bounds
 
 
 def _past(ends: Sequence[int], end: int) -> int:

@@ -36,10 +36,26 @@ def _whole(tokenizer: Any, texts: Sequence[str], special_tokens: bool, with_ends
         yield from (Tokenized(array("i", ids), None) for ids in encoded["input_ids"])
         return
     for encoding in _encodings(tokenizer, texts, special_tokens, with_ends):
-        ends = [end for _, end in encoding.offsets] if with_ends else None
-        if ends and ends != sorted(ends):  # tokens that it adds have the offsets (0, 0), also at the end
-            ends = list(accumulate(ends, max))
-        yield Tokenized(array("i", encoding.ids), ends)
+        yield Tokenized(array("i", encoding.ids), _Ends(encoding) if with_ends else None)
+
+
+class _Ends(Sequence[int]):
+    """A search needs a few of them. Listing all would take a sixth as long as tokenising."""
+
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+
+    def __len__(self) -> int:
+        return len(self._encoding)
+
+    def __getitem__(self, index: Any) -> Any:
+        # A token that the tokenizer adds has no characters, and ends where the one before it does.
+        while index >= 0 and (characters := self._encoding.token_to_chars(index)) is None:
+            index -= 1
+        return characters[1] if index >= 0 else 0
+
+    def __iter__(self) -> Iterator[int]:
+        return accumulate([end for _, end in self._encoding.offsets], max)
 
 
 def _only_calls_backend(tokenizer_class: type) -> bool:
@@ -64,7 +80,8 @@ def _in_windows(tokenizer: Any, text: str, special_tokens: bool) -> Tokenized:
     def window(start: int, stop: int) -> NDArray[np.int32]:
         """A row for each token: its id, and where it ends in the whole text."""
         [(ids, ends)] = _whole(tokenizer, [text[start:stop]], special_tokens, with_ends=True)
-        return np.stack([np.frombuffer(ids, np.int32), np.array(ends, np.int32) + start], axis=1)
+        assert ends is not None
+        return np.stack([np.frombuffer(ids, np.int32), np.fromiter(ends, np.int32) + start], axis=1)
 
     done, stop = [], _WINDOW_CHARACTERS
     tokens, start, taken = window(0, stop), 0, 0

@@ -24,7 +24,7 @@ def test_the_tokens_are_those_of_the_whole_text(seed, bos, monkeypatch):
     expected = tokenizer(text, return_offsets_mapping=True)
     _, (ids, ends) = windows.tokenize(tokenizer, ["a cat", text], special_tokens=True)
     assert ids.tolist() == expected["input_ids"]
-    assert ends.tolist() == [end for _, end in expected["offset_mapping"]]
+    assert list(ends) == [end for _, end in expected["offset_mapping"]]
 
 
 def test_a_class_that_does_more_than_its_backend_is_asked_itself():
