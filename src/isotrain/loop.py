@@ -11,7 +11,7 @@ from isotrain.inference import Progress
 from isotrain.memory.usage import peak_bytes
 from isotrain.parallel.signals import StopRequest
 from isotrain.run.best import BestMetric
-from isotrain.run.folder import LAST_STABLE_STEP, UNEVALUATED
+from isotrain.run.folder import STABLE_STEPS, UNEVALUATED
 from isotrain.run.profile import Profiler
 from isotrain.run.record import Record
 from isotrain.task import count_flops
@@ -48,7 +48,10 @@ class Loop:
             stopping, overdue, failed = world.all_reduce_max(stop.asked, self.saver.overdue(), self.saver.has_failed())
             if failed:
                 self.saver.wait()  # which raises the error
-            is_last, is_kept = step == steps, step in (self.record.best_step, self.record.summary.get(LAST_STABLE_STEP))
+            is_last, is_kept = (
+                step == steps,
+                step in (self.record.best_step, *self.record.summary.get(STABLE_STEPS, ())),
+            )
             if stopping or overdue or is_last or is_kept or _due(step, config.checkpoint.every):
                 self.saver.save(last=bool(stopping) or is_last)
             if stopping and not is_last:

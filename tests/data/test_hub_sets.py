@@ -6,11 +6,13 @@ import os
 import threading
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from huggingface_hub import constants
 
 from isotrain import UserError
 from isotrain.config.parts import HubData
@@ -60,12 +62,13 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_only_the_shards_that_are_needed_are_fetched_and_they_then_serve_offline(tiny, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    names = ["train-0", "train-1", "other-0", "other-1", "other-2", "test-0"]
-    splits = [{"split": split, "path": f"{split}-*.parquet"} for split in ("train", "other", "test")]
-    card = f"---\nconfigs: {json.dumps([{'config_name': 'default', 'data_files': splits}])}\n---\n"
+    names = ["train-0", "train-1", "other-0", "other-1", "other-2", "test-0", "unused-0"]
+    splits = [{"split": split, "path": f"{split}-*.parquet"} for split in ("train", "other", "test", "unused")]
+    subsets = [{"config_name": "default", "data_files": splits}]
+    card = f"---\nconfigs: {json.dumps(subsets)}\n---\n"
     server.files, server.fetched = {f"{name}.parquet": shard(name) for name in names} | {"README.md": card.encode()}, []
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    data = "data.train={hub: us/set}", "data.validation={hub: us/set, split: 'other[1:5]'}"
+    data = "data.train={hub: us/set, split: 'train+test[-1:]'}", "data.validation={hub: us/set, split: 'other[1:5]'}"
     job = job_file(configure(tmp_path, tiny(), *data))
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
@@ -76,10 +79,26 @@ def test_only_the_shards_that_are_needed_are_fetched_and_they_then_serve_offline
         server.shutdown()
         server.server_close()
     assert online.returncode == 0, online.stderr
-    assert "6 rows read" in online.stdout and "4 rows read" in online.stdout and "other-0⟦1<eos>⟧" in online.stdout
-    assert sorted(server.fetched) == [f"{name}.parquet" for name in ("other-0", "other-1", "train-0", "train-1")]
-    offline = command("preview", job, "data.max_length=100", env=environment | {"HF_HUB_OFFLINE": "1"})
+    assert "7 rows read" in online.stdout and "4 rows read" in online.stdout and "other-0⟦1<eos>⟧" in online.stdout
+    assert set(server.fetched) == {f"{name}.parquet" for name in names if name not in ("other-2", "unused-0")}
+
+    environment |= {
+        "HF_HOME": str((tmp_path / "hf").rename(tmp_path / "moved")),
+        "ISOTRAIN_CACHE": str(tmp_path / "new"),
+    }
+    offline = command("preview", job, env=environment | {"HF_HUB_OFFLINE": "1"})
     assert offline.stdout == online.stdout, offline.stderr
+
+
+def test_an_unreachable_hub_serves_the_files_of_the_last_time(repository, tmp_path, monkeypatch, caplog):
+    import datasets
+
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    load = datasets.load_dataset_builder
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: load(repository, "shards"))
+    names = [part.name for part in open_source(HubData(hub="us/set"), "train")]
+    monkeypatch.setattr(datasets, "load_dataset_builder", mock.Mock(side_effect=RuntimeError("503")))
+    assert [part.name for part in open_source(HubData(hub="us/set"), "train")] == names and "(503)" in caplog.text
 
 
 @pytest.fixture
@@ -95,17 +114,20 @@ def repository(tmp_path, monkeypatch):
         subsets.append({"config_name": subset, "data_files": files})
         for file in files:
             write_jsonl(folder / file["path"], [{"prompt": file["path"], "label": str(n)} for n in range(4)])
+    files = [{"split": split, "path": f"?-{split}.jsonl"} for split in ("train", "valid")]
+    subsets.append({"config_name": "shards", "data_files": files})
     (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(subsets)}\n---\n")
     return str(folder)
 
 
 @pytest.mark.parametrize("split", ["valid", "valid[1:]", "valid[:2]+train[1:3]", "valid[-3:]", "train[:50%]", "all"])
-def test_a_split_has_the_rows_that_datasets_gives(split, repository):
+@pytest.mark.parametrize("subset", ["b", "shards"])
+def test_a_split_has_the_rows_that_datasets_gives(subset, split, repository):
     import datasets
 
-    parts = open_source(HubData(hub=repository, subset="b", split=split), "validation")
+    parts = open_source(HubData(hub=repository, subset=subset, split=split), "validation")
     assert [row.values for part in parts for row in part.rows(WANTED)] == list(
-        datasets.load_dataset(repository, "b", split=split)
+        datasets.load_dataset(repository, subset, split=split)
     )
 
 

@@ -74,6 +74,9 @@ def test_a_branch_is_the_run_that_had_its_schedule_from_the_start(tiny, tmp_path
     status, _, said = call("train", job_file(trunk), "train.steps=12")
     assert status == 2 and f"train.branch_from={stable}" in said
 
+    status, _, said = call("train", job_file(trunk), "train.steps=9", "checkpoint.extend=true")
+    assert status == 0 and f"train.branch_from={stable}" in said
+
     schedule = "train.steps=11", "optimizer.decay=4", "optimizer.decay_shape=1-sqrt"
     isotrain.train(whole := job(tmp_path / "whole", tiny(), *schedule))
     train_until(branch := job(tmp_path / "branch", tiny(), *schedule, f"train.branch_from={stable}"), 6)
@@ -92,10 +95,16 @@ def test_a_branch_is_the_run_that_had_its_schedule_from_the_start(tiny, tmp_path
 
 def test_what_a_branch_may_change(tiny, tmp_path, call):
     train_until(trunk := job(tmp_path, tiny(), "train.steps=20"), 5)
-    branch = "train", job_file(trunk), f"output={tmp_path}/branch", f"train.branch_from={trunk.output}"
+    branch = (
+        "train",
+        job_file(trunk),
+        f"output={tmp_path}/branch",
+        f"train.branch_from={trunk.output}/checkpoints/step-00000005",
+    )
     for settings, message in [
         ("train.batch_size=4", "but train.batch_size was 3, and is 4"),
         ("train.steps=5", "is of step 5, and this run ends at step 5"),
+        (f"train.branch_from={trunk.output}", "name one of that run's checkpoints, such as"),
         ("train.branch_from=nowhere", "train.branch_from: nowhere: no such checkpoint"),
     ]:
         status, _, said = call(*branch, settings)

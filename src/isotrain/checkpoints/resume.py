@@ -49,6 +49,8 @@ def find_trunk(config: TaskConfig, world: World) -> Earlier | None:
         checkpoint = locate(Path(config.train.branch_from), world=world)
     except UserError as error:
         raise UserError(f"train.branch_from: {error}") from None
+    if checkpoint.path != Path(config.train.branch_from):  # a run's newest would be another one after a restart
+        raise UserError(f"train.branch_from: name one of that run's checkpoints, such as {checkpoint.path}")
     day = value_at(checkpoint.config.tree, "data.date")
     return Earlier(checkpoint.config, checkpoint.state["summary"], checkpoint, finished=False, first_day=day)
 

@@ -13,6 +13,7 @@ from isotrain.data.run_data import RunData
 from isotrain.errors import UserError
 from isotrain.hub.location import hub_references, split_revision
 from isotrain.optim.schedule import lr_factor, steps_before_decay, warmup_steps
+from isotrain.run.folder import STABLE_STEPS
 from isotrain.terminal import log
 
 # What a branch may change, beside its length and its data.
@@ -126,7 +127,9 @@ def _changed_commits(config: TaskConfig, earlier: Earlier) -> Iterator[str]:
 
 
 def _changed_data(data: RunData, earlier: Earlier) -> dict[str, str]:
-    then, now = earlier.summary["data"], data.identity(as_first_release=earlier.predates_computed_order)
+    then = earlier.summary["data"]
+    may_be_same = [split for split, each in data.splits.items() if then[split] and then[split]["examples"] == len(each)]
+    now = data.identity(as_first_release=may_be_same if earlier.predates_computed_order else ())
     changed = [split for split in now if then[split] != now[split]]
     return {split: f"data.{split} was {_describe(then[split])}, and is {_describe(now[split])}" for split in changed}
 
@@ -159,5 +162,7 @@ def _schedule_change(config: TaskConfig, steps: int, earlier: Earlier) -> str:
             f"The {settings.schedule} schedule stretches over the new length: {jump}, so it differs from a run that "
             "was this long from the start."
         )
-    stable = Path(config.output, "checkpoints", folder_name(stable_until))
-    return f"Its decay has begun, so {jump}. To go on from before the decay, add output=NEW train.branch_from={stable}"
+    kept = [each for each in earlier.summary.get(STABLE_STEPS, []) if each <= step]
+    stable = Path(config.output, "checkpoints", folder_name(kept[0])) if kept else config.train.branch_from
+    advice = f" To go on from before the decay, add output=NEW train.branch_from={stable}" if stable else ""
+    return f"Its decay has begun, so {jump}.{advice}"

@@ -32,7 +32,7 @@ from isotrain.memory.spill import releasing_pages
 from isotrain.memory.usage import free_host_bytes
 from isotrain.parallel.files import receive_files, sees_main_folder, send_files
 from isotrain.parallel.shards import local_tensor
-from isotrain.run.folder import LAST_STABLE_STEP, RunFolder, to_json
+from isotrain.run.folder import STABLE_STEPS, RunFolder, to_json
 from isotrain.terminal import log, working
 
 # How long a rank that has met an error waits to see whether all have.
@@ -215,7 +215,7 @@ class Saver:
         """
         every = published(self.folder.checkpoints)
         newest = list(every)[-self.settings.keep :]
-        kept = {*newest, self.state.summary.get(LAST_STABLE_STEP)}
+        kept = {*newest, *self.state.summary.get(STABLE_STEPS, ())}
         for step in newest:
             try:
                 kept.add(json.loads((every[step] / STATE).read_text(encoding="utf-8"))["summary"]["best_step"])

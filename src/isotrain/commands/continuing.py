@@ -9,6 +9,7 @@ from isotrain.checkpoints.resume import Earlier, find_trunk, with_earlier_choice
 from isotrain.checkpoints.same_run import check_branch, check_same_run
 from isotrain.commands.job import Job, OwnTask, open_job, with_commits
 from isotrain.config.sections import TaskConfig
+from isotrain.errors import UserError
 from isotrain.parallel.gpus import local_device
 from isotrain.parallel.world import World
 from isotrain.run.record import new_summary
@@ -33,6 +34,14 @@ class Start:
     def is_finished(self) -> bool:
         earlier = self.earlier
         return earlier is not None and earlier.finished and earlier.summary["steps"] == self.job.data.steps
+
+    def check_checkpoint_is_still_there(self) -> None:
+        """The run that this one branches from may still be training, and removing its older checkpoints."""
+        if self.is_branch and self.checkpoint is not None and not self.checkpoint.path.is_dir():
+            raise UserError(
+                f"train.branch_from: {self.checkpoint.path} was removed while this run was starting. "
+                "Name a newer one, or a copy"
+            )
 
     def summary(self) -> dict[str, Any]:
         """Of the steps so far."""

@@ -19,8 +19,9 @@ from isotrain.parallel.gpus import gpu_is_usable, local_device, warn_of_unusable
 from isotrain.parallel.layout import check_layout
 from isotrain.parallel.world import World
 from isotrain.planner.cards import Card, card_named
+from isotrain.planner.estimates import Estimate, Forecast, Machine
 from isotrain.planner.layouts import RUNNERS_UP, Candidate, Search, search_layouts
-from isotrain.planner.search import Estimate, Forecast, Machine, Planner
+from isotrain.planner.search import Planner
 from isotrain.terminal import working
 
 _GPUS_PER_HOST = 8

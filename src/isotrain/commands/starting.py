@@ -19,7 +19,8 @@ from isotrain.memory.spill import warn_if_in_memory
 from isotrain.memory.usage import free_host_bytes, resident_bytes
 from isotrain.parallel.gpus import local_device
 from isotrain.parallel.world import World
-from isotrain.planner.search import Estimate, Forecast, Machine, Planner, unchecked_forecast
+from isotrain.planner.estimates import Estimate, Forecast, Machine
+from isotrain.planner.search import Planner, unchecked_forecast
 from isotrain.terminal import log, working
 
 

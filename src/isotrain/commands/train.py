@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,8 @@ from isotrain.output import forgiving_output
 from isotrain.parallel.gpus import local_device, warn_of_unusable_gpu
 from isotrain.parallel.signals import stop_requests
 from isotrain.parallel.world import World, join_world
-from isotrain.planner.search import Forecast
-from isotrain.run.folder import FORMAT_VERSION, LAST_STABLE_STEP, RunFolder, to_json
+from isotrain.planner.estimates import Forecast
+from isotrain.run.folder import FORMAT_VERSION, STABLE_STEPS, RunFolder, to_json
 from isotrain.run.profile import Profiler
 from isotrain.run.progress import StepProgress
 from isotrain.run.record import Record, describe_metrics
@@ -86,7 +86,8 @@ def _prepare_state(start: Start, world: World) -> State:
         memory_choice = earlier_memory_choice(config, earlier, local_device(config.runtime).type, world.size)
     origin = None if checkpoint else find_origin(job, world)
     forecast = choose_plan(job, world, memory_choice)
-    schedule = _announce_schedule(config.optimizer.replace(warmup=warmup), data.steps)
+    summary = start.summary()
+    summary |= _announce_schedule(config.optimizer.replace(warmup=warmup), data.steps, summary)
 
     prepare_data(data, world)
     references = reference_pass_for(job, data.steps)
@@ -99,10 +100,11 @@ def _prepare_state(start: Start, world: World) -> State:
     if checkpoint is not None and references.is_needed:  # the run has been extended to examples that are new to it
         load_starting_weights(engine)
         references.run(engine)
-    summary = start.summary() | _announce(engine, job, forecast) | schedule
+    summary |= _announce(engine, job, forecast)
     updater = Updater(engine, data.steps, warmup)
     state = State(engine, updater, job.recorded_config(forecast.plan), summary, references.values)
     if checkpoint is not None:
+        world.on_main(start.check_checkpoint_is_still_there)
         with working("Reading the checkpoint"):
             state.restore(checkpoint)
         log.info(
@@ -118,7 +120,7 @@ def _prepare_state(start: Start, world: World) -> State:
     return state
 
 
-def _announce_schedule(settings: Optimizer, steps: int) -> dict[str, Any]:
+def _announce_schedule(settings: Optimizer, steps: int, so_far: Mapping[str, Any]) -> dict[str, Any]:
     """Say what has to be said of it, and return its part of the summary."""
     if settings.warmup > steps:
         log.warning(f"optimizer.warmup ({settings.warmup}) outlasts the run's {steps} steps.")
@@ -129,7 +131,10 @@ def _announce_schedule(settings: Optimizer, steps: int) -> dict[str, Any]:
     log.info(f"The learning rate warms up for {settings.warmup:,} steps, and {decay}.")
     if settings.decay > max(1, steps - settings.warmup):
         log.warning(f"optimizer.decay ({settings.decay}) is longer than the run after its warm-up.")
-    return {"warmup_steps": settings.warmup, LAST_STABLE_STEP: stable_until}
+    stable_steps = {step for step in so_far.get(STABLE_STEPS, []) if step <= so_far["step"]}
+    if so_far["step"] < stable_until < steps:
+        stable_steps.add(stable_until)
+    return {"warmup_steps": settings.warmup, STABLE_STEPS: sorted(stable_steps)}
 
 
 def _restore_best_model(loop: Loop, checkpoint: Checkpoint | None) -> None:

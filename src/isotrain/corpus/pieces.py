@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from isotrain.caching import cache_folder, content_key
 from isotrain.corpus.checksum import StreamChecksum
-from isotrain.corpus.sharing import share_out
+from isotrain.corpus.sharing import recall_or_share_out, share_out
 from isotrain.corpus.survey import Piece
 from isotrain.data.cache import Entry, cached, present_keys, record_keys
 from isotrain.data.examples import RowCounts
@@ -102,10 +102,13 @@ class CachedSource:
         reading, pieces = self._reading, self.pieces[:-1]
 
         def count(number: int) -> int:
-            key = content_key("rows", pieces[number].identity, reading.settings.columns, reading.settings.encoding)
-            return remembered(key, lambda: sum(1 for _ in reading.rows(pieces[number].part)))
+            return sum(1 for _ in reading.rows(pieces[number].part))
 
-        counts = share_out(world, count, [piece.size for piece in pieces], f"Counting the rows of data.{reading.split}")
+        keys = [
+            content_key("rows", each.identity, reading.settings.columns, reading.settings.encoding) for each in pieces
+        ]
+        description = f"Counting the rows of data.{reading.split}"
+        counts = recall_or_share_out(world, count, keys, [piece.size for piece in pieces], description)
         return list(accumulate(counts, initial=0))
 
     def _open(self, number: int) -> Entry:

@@ -4,14 +4,17 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from isotrain.caching import content_key
 from isotrain.corpus.workers import Workers, collecting_warnings, worker_count
 from isotrain.data.feed import balance
+from isotrain.data.memos import recall, remember, remembered
 from isotrain.parallel.world import World
 from isotrain.terminal import log, messages, shows_bars
 
@@ -59,6 +62,23 @@ def share_out(
                         log.warning(warning)
                     said.add(warning)
     return [results[number] for number in range(len(sizes))]
+
+
+def recall_or_share_out(
+    world: World, work: Callable[[int], object], keys: Sequence[str], sizes: Sequence[int], description: str
+) -> list[Any]:
+    """For results that are small JSON values, and are remembered under these keys. Ranks with equal keys are a team."""
+    key_of_all = content_key(keys)
+    results = recall(key_of_all)
+    keys_by_rank, are_known = zip(*world.gather((key_of_all, results is not None)), strict=True)
+    if all(are_known):
+        return results
+    team = [rank for rank, its_key in enumerate(keys_by_rank) if its_key == key_of_all]
+    results = share_out(world, lambda number: remembered(keys[number], partial(work, number)), sizes, description, team)
+    if world.size > world.local_size and world.local_rank == 0:  # next time, this host may get other pieces
+        for key, result in zip(keys, results, strict=True):
+            remembered(key, partial(copy, result))
+    return remember(key_of_all, results)
 
 
 @contextmanager

@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from isotrain.caching import content_key
-from isotrain.corpus.sharing import share_out
+from isotrain.corpus.sharing import recall_or_share_out
 from isotrain.corpus.workers import collecting_warnings
-from isotrain.data.memos import recall, remember, remembered
 from isotrain.data.parts import Part
 from isotrain.data.reading import Reading
 from isotrain.data.rows import Row, Span
@@ -46,17 +45,9 @@ def survey(reading: Reading, parts: Sequence[Part], name_schema: Callable[[Row],
         part.content.check_unchanged()
         return [*described, warnings]
 
-    def recall_or_describe(number: int) -> list[Any]:
-        return remembered(content_key(recipe, parts[number].content.stamp), lambda: describe(parts[number]))
-
-    memo = content_key(recipe, [part.content.stamp for part in parts])
-    described = recall(memo)
-    memos, are_known = zip(*world.gather((memo, described is not None)), strict=True)
-    if not all(are_known):
-        # A host with its own copy of the files has to look at that copy.
-        team = [rank for rank, its_memo in enumerate(memos) if its_memo == memo]
-        sizes = [part.content.size for part in parts]
-        described = remember(memo, share_out(world, recall_or_describe, sizes, f"Checking {key}", team))
+    # A host with its own copy of the files has other stamps, and so looks at that copy.
+    memos, sizes = [content_key(recipe, part.content.stamp) for part in parts], [part.content.size for part in parts]
+    described = recall_or_share_out(world, lambda number: describe(parts[number]), memos, sizes, f"Checking {key}")
     contents = world.gather(content_key([digest for digest, *_ in described]))
     if others := [rank for rank, content in enumerate(contents) if content != contents[0]]:
         raise UserError(f"{key}: rank {others[0]} finds other examples than rank 0; every host needs the same data")

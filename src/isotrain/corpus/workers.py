@@ -63,9 +63,9 @@ class Workers:
             for _ in range(self._count if self._count > 1 else 0):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=self._serve, args=(theirs,), daemon=True)
+                self._processes[ours] = process  # first, so that the worker closes its copy of this end too
                 process.start()
                 theirs.close()
-                self._processes[ours] = process
         finally:
             del os.environ[_TOKENIZER_THREADS]
             os.environ.update({} if before is None else {_TOKENIZER_THREADS: before})
@@ -73,8 +73,9 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         for connection, process in self._processes.items():
-            process.kill()
-            process.join()
+            if process.pid is not None:
+                process.kill()
+                process.join()
             connection.close()
 
     def run(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:

@@ -10,22 +10,22 @@ from isotrain.caching import cache_folder, content_key
 from isotrain.files import atomic_write, unique_partial
 
 
-def _path(key: str) -> Path:
-    return cache_folder() / "memos" / f"{key}.json"
+def _path(key: str, folder: Path | None) -> Path:
+    return (folder or cache_folder() / "memos") / f"{key}.json"
 
 
-def recall(key: str) -> Any:
+def recall(key: str, folder: Path | None = None) -> Any:
     """None if it is absent or damaged."""
     with suppress(OSError, ValueError):
-        checksum, text = _path(key).read_text().split("\n")
+        checksum, text = _path(key, folder).read_text().split("\n")
         if checksum == content_key(key, text):
             return json.loads(text)
     return None
 
 
-def remember(key: str, value: object) -> Any:
+def remember(key: str, value: object, folder: Path | None = None) -> Any:
     """Returns the value as `recall` will."""
-    text, path = json.dumps(value), _path(key)
+    text, path = json.dumps(value), _path(key, folder)
     with suppress(OSError), atomic_write(path, unique_partial(path), synced=False) as partial:
         partial.write_text(f"{content_key(key, text)}\n{text}")
     return json.loads(text)

@@ -40,7 +40,7 @@ class FileContent(Content):
     def __init__(self, path: Path) -> None:
         self.path, self._file_stamp, self.size = path, lasting_stamp(path), path.stat().st_size
         self._digest: str | None = None
-        super().__init__(str(path.absolute()), self._file_stamp)
+        super().__init__(str(path.resolve()), path.name, self._file_stamp)  # each hub commit links to the same file
 
     def digest(self) -> str:
         """The file is read again only if it has been touched."""

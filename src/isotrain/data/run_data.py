@@ -1,6 +1,7 @@
 """All the data of a run, and the order in which its steps take it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -27,11 +28,11 @@ class RunData:
     def progress(self, done: int) -> tuple[int, int, float]:
         return done, self.steps, done / self.order.steps_per_epoch
 
-    def identity(self, as_first_release: bool = False) -> dict[str, Any]:
-        """What a resumed run has to find again."""
+    def identity(self, as_first_release: Collection[str] = ()) -> dict[str, Any]:
+        """What a resumed run has to find again. The splits that are hashed `as_first_release` are read whole."""
         found: dict[str, Any] = {"train": None, "validation": None}
         for split, examples in self.splits.items():
-            digest = examples.first_release_digest() if as_first_release else examples.digest
+            digest = examples.first_release_digest() if split in as_first_release else examples.digest
             if examples.mixture:
                 digest = content_key(digest, examples.mixture)
             found[split] = {"examples": len(examples), "digest": digest}

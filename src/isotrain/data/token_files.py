@@ -66,7 +66,8 @@ class Shard:
             at = int(outside[0])
             raise UserError(
                 f"{self.path}, offset {start + at} (byte {offset + at * dtype.itemsize}): token {tokens[at]} is "
-                f"outside the model's vocabulary of {self._vocabulary}. Check the dtype, and which tokenizer made it"
+                f"outside the model's vocabulary of {self._vocabulary}. Check the dtype, and that "
+                "model.tokenizer is the one that made it"
             )
         return tokens
 
@@ -89,7 +90,8 @@ def open_shards(source: TokenFiles, vocabulary: int, key: str) -> list[Shard]:
     def describe(path: Path) -> tuple[_Header, str]:
         try:
             shard = Shard(path, vocabulary, header := _read_header(path, source.dtype, key))
-            if header.dtype == "<u2" and _looks_twice_as_wide(shard.sample()):
+            is_raw = header.start == 0 and _megatron_index(path) is None
+            if is_raw and header.dtype == "<u2" and _looks_twice_as_wide(shard.sample()):
                 raise UserError(f"{path}: every other token is nearly 0, so its dtype is uint32, and not uint16")
             return header, shard.compute_digest()
         except (OSError, ValueError, struct.error) as error:

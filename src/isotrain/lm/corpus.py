@@ -107,7 +107,8 @@ class Corpus:
         elif kind == "tokens":
             if row_tokenizer.train_on_prompt:
                 raise UserError(
-                    "data.train_on_prompt: rows of input_ids have no prompt; leave out their labels instead"
+                    "data.train_on_prompt: rows of input_ids have no prompt, so leave it out. "
+                    "To learn every token, remove the columns of labels and masks"
                 )
             schema, encode = SAMPLE_SCHEMA, partial(_encode_given, reading.with_token_fields(), row_tokenizer)
         else:

@@ -24,6 +24,7 @@ _MEANINGFUL = {
     **dict.fromkeys((*VERDICTS, "weight"), "every row is learnt alike, so remove those that should not be"),
     **dict.fromkeys((*_OTHER_TEXTS, "documents"), "if it belongs to the sample, write it into a column that is read"),
     **dict.fromkeys(REASONING_KEYS, "to learn it, write the rows as messages, with reasoning_content in the reply"),
+    **dict.fromkeys(("seq_lengths", "position_ids"), "a row is one sample, so give packed ones a row each"),
     "system_prompt": "for a conversation, set data.columns.system=system_prompt",
     "chat_template_kwargs": "set those variables at the start of a data.chat_template",
 }

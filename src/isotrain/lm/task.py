@@ -163,7 +163,9 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
 
     def _check_has_documents(self, kinds: Sequence[str], split: Split) -> None:
         if split == "train" and self.config.data.isolate_documents and "text" not in kinds:
-            raise UserError("data.isolate_documents: it is for plain text, and other samples never see each other")
+            raise UserError(
+                "data.isolate_documents: it is for plain text and token shards; other data has one sample in each row"
+            )
 
     def _prepare_for_kinds(self, kinds: Sequence[str], split: Split) -> None:
         self._check_has_documents(kinds, split)

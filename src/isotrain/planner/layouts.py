@@ -17,7 +17,8 @@ import numpy as np
 from isotrain.config.sections import Parallel, TaskConfig
 from isotrain.errors import UserError
 from isotrain.parallel.layout import Layout, check_layout, divisors
-from isotrain.planner.search import Estimate, Forecast, Planner
+from isotrain.planner.estimates import Estimate, Forecast
+from isotrain.planner.search import Planner
 from isotrain.planner.skeleton import Skeleton
 from isotrain.planner.trace import BytesPair, Footprint
 from isotrain.planner.workload import Workload

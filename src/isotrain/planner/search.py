@@ -3,9 +3,8 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property
-from typing import Literal
 
 import torch
 
@@ -13,7 +12,7 @@ from isotrain import cpu
 from isotrain.config.sections import Precision, TaskConfig, bytes_of
 from isotrain.data.run_data import RunData
 from isotrain.engine import hardware
-from isotrain.engine.plan import ALL, MemoryChoice, Plan, Tier
+from isotrain.engine.plan import MemoryChoice, Plan, Tier
 from isotrain.errors import UserError
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.usage import resident_bytes
@@ -21,7 +20,7 @@ from isotrain.parallel.gpus import gpu_is_usable
 from isotrain.parallel.layout import Layout
 from isotrain.parallel.sharding import ShardingRules
 from isotrain.parallel.world import World
-from isotrain.planner.cards import Card
+from isotrain.planner.estimates import MARGIN, Estimate, Forecast, Machine
 from isotrain.planner.forecast import MIB, Breakdown, MemoryModel
 from isotrain.planner.skeleton import Skeleton
 from isotrain.planner.timing import TYPICAL_SPEEDS, ModelShape, StepTimer, card_speeds
@@ -34,59 +33,7 @@ from isotrain.weights.submodel import Submodel
 _WORKING_BYTES, _DISTRIBUTED_BYTES, _COMPILER_BYTES = 90 * MIB, 30 * MIB, 400 * MIB
 # A GPU's context with its libraries' kernels and workspaces, and NCCL's buffers.
 _GPU_BYTES, _NCCL_BYTES = 1024 * MIB, 1024 * MIB
-# This share of a limit is left for the forecast's error.
-_MARGIN = 0.03
 _MIN_MICRO_BATCH_TOKENS, _MAX_PROCESSES = 64, 2**14
-
-
-@dataclass(frozen=True)
-class Machine:
-    device_type: Literal["cpu", "cuda"]
-    processes: int
-    per_host: int
-    #: For each process: on its device, and on the host beside a GPU. Unknown for hardware that isn't here.
-    free_bytes: float = math.inf
-    free_host_bytes: float = math.inf
-    #: Given if the plan is for a named GPU, whatever this machine has.
-    card: Card | None = None
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """What one choice costs."""
-
-    choice: MemoryChoice
-    breakdown: Breakdown
-    step_seconds: float
-    offloaded_bytes: int
-
-    @property
-    def peak_bytes(self) -> int:
-        return sum(self.breakdown)
-
-    @property
-    def smallest_cap(self) -> int:
-        return math.ceil(self.peak_bytes / (1 - _MARGIN))
-
-    def __str__(self) -> str:
-        tokens, recompute, tier, parts = self.choice
-        offload = f"{self.offloaded_bytes / 2**30:.2f} GiB offloaded to {tier}" if parts else "no offload"
-        blocks = "all" if recompute == ALL else recompute
-        return f"micro-batches of up to {tokens:,} tokens, {blocks} blocks recomputed, {offload}"
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """A plan, and what it is expected to cost. If nothing fits, the plan is the smallest."""
-
-    plan: Plan
-    estimate: Estimate
-    limit_bytes: float
-    fits: bool
-    #: False if the activations are only guessed.
-    traced: bool
-    #: `Task.samples_per_pass`, on the path that the forecast has assumed.
-    samples_per_pass: int | None
 
 
 class Planner:
@@ -401,7 +348,7 @@ class Planner:
                 self.memory.sharding, layout=replace(self.layout, processes=processes, shards=processes, stage=3)
             )
             memory = replace(self.memory, sharding=rules, units=self.skeleton.unit_bytes(rules))
-            return sum(memory.breakdown(choice, workload)) <= (1 - _MARGIN) * self.limit
+            return sum(memory.breakdown(choice, workload)) <= (1 - MARGIN) * self.limit
 
         counts = range(max(2 * group, self.machine.processes), _MAX_PROCESSES + 1, group)
         first_fitting = bisect_left(counts, True, key=fits)

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 #: In the summary of a checkpoint that an error forced: its step still has to be evaluated.
 UNEVALUATED = "unevaluated"
-#: In the summary of a run with the wsd schedule: the step before its decay, whose checkpoint is kept.
-LAST_STABLE_STEP = "last_stable_step"
+#: In the summary of a run with the wsd schedule: the last step before each decay. Their checkpoints are kept.
+STABLE_STEPS = "stable_steps"
 _SUMMARY_KEYS = {"format_version", "status", "step", "steps", "best_step", "tokens", "seconds", "data"}
 
 

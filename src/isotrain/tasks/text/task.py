@@ -16,7 +16,7 @@ class TextTask(LanguageTask[LanguageConfig, CausalLM]):
         return "task text"
 
     def lists_examples_together(self) -> bool:
-        return True
+        return type(self).examples is TextTask.examples
 
     def examples(self, split: Split) -> Examples | None:
         try:
