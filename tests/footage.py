@@ -1,5 +1,6 @@
 """Real video files, and tiny random encoders of the real classes."""
 
+import json
 from fractions import Fraction
 
 import av
@@ -7,8 +8,10 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import save_file
 
 import isotrain
+from isotrain.models import OpenSoraAutoencoder, STDiT3, STDiT3Config
 from tests.tiny import make_tokenizer, write_jsonl
 
 MODELS = {
@@ -129,3 +132,26 @@ def save_wan(folder, **changes):
     parts = transformers.ByT5Tokenizer(), transformers.UMT5EncoderModel(text), vae, scheduler, transformer
     diffusers.WanPipeline(*parts).save_pretrained(folder)
     return str(folder)
+
+
+def save_opensora(folder):
+    """A tiny transformer and autoencoder, laid out as the released ones are. Returns the settings that name them."""
+    torch.manual_seed(0)
+    transformer = STDiT3(STDiT3Config(hidden_size=24, num_heads=3, depth=1, caption_channels=12, model_max_length=40))
+    spatial = {"_class_name": "AutoencoderKL", "block_out_channels": [2, 4, 4, 6], "norm_num_groups": 2}
+    spatial |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    temporal = {"type": "VAE_Temporal", "filters": 2, "num_groups": 2, "num_res_blocks": 1}
+    autoencoder = OpenSoraAutoencoder(spatial, temporal)
+    with torch.no_grad():
+        for tensor in [*transformer.parameters(), autoencoder.shift, autoencoder.scale]:
+            tensor += 0.1 * torch.randn_like(tensor)
+    transformer.save_pretrained(folder / "transformer")
+    bookkeeping = {"architectures": ["STDiT3"], "torch_dtype": "float32", "transformers_version": "4.39.3"}
+    (folder / "transformer/config.json").write_text(json.dumps(transformer.config.model_dump() | bookkeeping))
+    (folder / "autoencoder/vae").mkdir(parents=True)
+    config = {"model_type": "VideoAutoencoderPipeline", "micro_frame_size": 17, "vae_temporal": temporal}
+    config["vae_2d"] = {"from_pretrained": ".", "subfolder": "vae", "type": "VideoAutoencoderKL"}
+    (folder / "autoencoder/config.json").write_text(json.dumps(config))
+    (folder / "autoencoder/vae/config.json").write_text(json.dumps(spatial))
+    save_file(autoencoder.state_dict(), folder / "autoencoder/model.safetensors")
+    return [f"model.name={folder}/transformer", f"model.compressor.name={folder}/autoencoder"]

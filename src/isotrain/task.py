@@ -101,6 +101,8 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     evaluation_cost = 1
     #: What `generate` takes beside strings, such as `list` for a conversation.
     other_inputs: tuple[type, ...] = ()
+    #: Whether `generate` works on the model that a config names, without a run and without having seen any data.
+    generates_without_data = False
     #: Set by `eval` and `generate`: the config of the run. `self.config` is then the one that loads its export.
     trained_config: Any = None
     #: In a sequence group: whether each rank returns the sums of the whole batch, and not those of its own shard.

@@ -7,7 +7,7 @@ import numpy as np
 
 import isotrain
 from tests.families import save_tiny
-from tests.footage import configure_video, save_text_encoder, save_wan, write_footage
+from tests.footage import configure_video, save_opensora, save_text_encoder, save_wan, write_footage
 from tests.pretraining.corpora import documents, stream_of
 from tests.running import configure
 from tests.sounds import configure_speech, save_encoder, save_whisper, write_recordings
@@ -18,7 +18,20 @@ from tests.tiny import DROPOUT, make_rows
 
 TASKS = ["gpt2", "speech", "whisper", "stdit3", "wan"]
 #: Further models of those tasks.
-MODELS = ["llama", "lora", "gemma2", "mixtral", "wavlm", "dit", "anchored", "hybrid", "sinks", "qlora", "muon"]
+MODELS = [
+    "llama",
+    "lora",
+    "gemma2",
+    "mixtral",
+    "wavlm",
+    "dit",
+    "anchored",
+    "hybrid",
+    "sinks",
+    "qlora",
+    "muon",
+    "opensora",
+]
 SAMPLING = ["grpo", "rloo"]
 MODELS += ["dpo", "ipo", "kto", "reward", "distill", *SAMPLING]
 #: Each card with the precision that `auto` chooses on it.
@@ -146,6 +159,11 @@ class Jobs:
         # One bucket, since each shape is compiled apart.
         data = f"data.validation={self._footage[0]}", "data.buckets=[{size: 10x6, frames: 3}]"
         return configure_video(folder, self._footage, *data, "model.overrides.depth=1", model=model)
+
+    def _opensora(self, folder):
+        released = "model.type=null", "model.overrides={}", "model.compressor.type=vae", *save_opensora(folder)
+        data = f"data.validation={self._footage[0]}", "data.buckets=[{size: 16x16, frames: 6}]", "data.windows=1"
+        return configure_video(folder, self._footage, *released, *data)
 
     def _dit(self, folder):
         return self._stdit3(folder, "dit")

@@ -3,22 +3,28 @@
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from isotrain import recipes
 from isotrain.checkpoints.format import MANIFEST
-from isotrain.commands.trained import OpenedModel, Trained
+from isotrain.commands.configure import load_config
+from isotrain.commands.job import checked, logging_for, open_task
+from isotrain.commands.trained import Trained
+from isotrain.engine.engine import Engine
+from isotrain.engine.plan import Plan
 from isotrain.errors import UserError
+from isotrain.parallel.gpus import warn_of_unusable_gpu
 from isotrain.randomness.keys import derive, seeded
+from isotrain.terminal import log
 
 
 class Generator:
-    """A trained model, loaded once."""
+    """A model, loaded once."""
 
-    def __init__(self, opened: OpenedModel) -> None:
-        self._task, config = opened.open_task()
-        self._engine = opened.start_engine(self._task, config)
-        self._answered = 0
+    def __init__(self, engine: Engine) -> None:
+        self._task, self._engine, self._answered = engine.task, engine, 0
 
     def __call__(self, given: Any, **options: Any) -> Any:
         """The answer to one input, the name of the file that holds it, or its score.
@@ -41,15 +47,35 @@ class Generator:
             return task.generate(engine.model, prompt, index, **options)
 
 
+@contextmanager
+def _opened(trained: Trained) -> Iterator[Generator]:
+    """In the place of a run, `trained` may name a config. That stands for the model which it would start from."""
+    if trained.run.is_dir() or not (trained.run.is_file() or str(trained.run) in recipes.available()):
+        with trained.opened() as opened:
+            yield Generator(opened.start_engine(*opened.open_task()))
+        return
+    if trained.checkpoint is not None or trained.weights is not None:
+        raise UserError(f"{trained.run} is a config, and has no checkpoints; name the run's folder")
+    config, world = checked(load_config(trained.run, trained.overrides)), trained.world
+    if world.size == 1:
+        config = config.without_layout()
+    with logging_for(config.task, quiet=not world.is_main):
+        task = open_task(config, world)
+        if not task.generates_without_data or not task.config.model.pretrained or config.model.start_from:
+            raise UserError(f"{trained.run} is a config; train it, and name the run's folder, {config.output}")
+        warn_of_unusable_gpu(config.runtime)
+        log.info(f"{trained.run} is a config, so this is the model that it starts from, without any training.")
+        yield Generator(Engine(task, task.config, Plan.without_forecast(task.config, world), world))
+
+
 def load_model(folder: Path, overrides: Sequence[str]) -> Generator:
     if (folder / MANIFEST).exists():
         raise UserError(f"{folder} is a checkpoint; export it first")
-    with Trained(folder, overrides).opened() as opened:
-        return Generator(opened)
+    with _opened(Trained(folder, overrides)) as generator:
+        return generator
 
 
 def generate(trained: Trained, inputs: Sequence[str], options: Mapping[str, Any]) -> Iterator[str]:
-    with trained.opened() as opened:
-        generator = Generator(opened)
+    with _opened(trained) as generator:
         for given in inputs:
             yield str(generator(given, **options))

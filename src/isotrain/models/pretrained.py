@@ -37,8 +37,8 @@ class TransformerConfig(BaseModel):
         return self
 
 
-def stored_config(name: str | os.PathLike[str], revision: str | None = None) -> dict[str, Any]:
-    values = json.loads(_fetch(name, "config.json", revision).read_text(encoding="utf-8"))
+def stored_config(name: str | os.PathLike[str], revision: str | None = None, subfolder: str = "") -> dict[str, Any]:
+    values = json.loads(_fetch(name, str(Path(subfolder, "config.json")), revision).read_text(encoding="utf-8"))
     return {key: value for key, value in values.items() if key not in _BOOKKEEPING}
 
 

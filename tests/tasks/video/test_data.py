@@ -107,7 +107,7 @@ def test_preview_counts_and_draws_without_loading_an_encoder(footage, tmp_path, 
     )
     status, output, _ = call("preview", job_file(config))
     assert status == 0 and "7 rows read, 5 kept, 2 of them shortened, 1 dropped (an image" in output
-    assert "1 dropped (shorter than every bucket)" in output and "10x6, 3 frames 5 67 35" in " ".join(output.split())
+    assert "1 dropped (shorter than every bucket)" in output and "10x6, 3 frames 5 67 35 45" in " ".join(output.split())
     assert np.asarray(Image.open(tmp_path / "run/preview-train.png")).std() > 30
 
 
@@ -204,7 +204,9 @@ def test_each_autoencoder_from_clips_to_a_video_that_plays(kind, footage, tmp_pa
     }[kind]()
     latent = compressor.latent(compressor.encode(pixels), None)
     torch.testing.assert_close(latent, ours(expected), atol=1e-4, rtol=1e-4)
-    assert (compressor.decode(latent) - (ours(stock.decode(plain).sample).clamp(-1, 1) + 1) * 127.5).abs().max() < 0.6
+    assert (
+        compressor.decode(latent, pixels.shape[1]) - (ours(stock.decode(plain).sample).clamp(-1, 1) + 1) * 127.5
+    ).abs().max() < 0.6
 
     # The cache gives what encoding on the fly does, and freezes neither the window nor the posterior's sample.
     draws = [Draw(3, key) for key in range(12)]

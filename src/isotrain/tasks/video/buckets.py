@@ -69,12 +69,12 @@ class Grid:
         return height, width
 
 
-def default_buckets(grid: Grid) -> list[Bucket]:
+def default_buckets(grid: Grid, usual_frames: Sequence[int] = ()) -> list[Bucket]:
     """Up to 16 patches a side, and half that for small clips; images, and half a second to two seconds at 8 fps."""
     step = math.lcm(grid.height, grid.width)
     patches = max(2, min(16, 256 // step))
     frames = sorted({1, *(1 + math.ceil((count - 1) / grid.frames) * grid.frames for count in (4, 8, 16))})
-    return [Bucket(size=step * count, frames=frames) for count in (patches, patches // 2)]
+    return [Bucket(size=step * count, frames=list(usual_frames or frames)) for count in (patches, patches // 2)]
 
 
 class Buckets:
@@ -96,6 +96,15 @@ class Buckets:
                 if grid.checked_frames(count, f"{key}.frames") in lengths:
                     raise UserError(f"{key}: {bucket.size} with {count} frames is listed twice")
                 lengths[count] = bucket
+
+    def smallest_clip(self) -> Shape:
+        """The shortest length of over one frame, at the smallest size that has one. An area counts as 16:9."""
+        shapes = [
+            Shape(frames, *(exact or self._grid.nearest(area, 9 / 16)))
+            for (area, exact), lengths in self._resolutions.items()
+            for frames in lengths
+        ]
+        return min(shapes, key=lambda shape: (shape.frames == 1, shape.height * shape.width, shape.frames))
 
     def choose(self, clip: Shape, is_image: bool, key: int) -> Shape | str:
         """The clip's shape in training, or why it has none. Chance moves a clip down, but never drops it."""

@@ -20,14 +20,17 @@ from isotrain.tasks.video.config import CompressorSettings
 
 _VIDEO_CLASSES = ["AutoencoderKLWan", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"]
 # How many tensors of the first layer's size an autoencoder holds at its peak, which is at the end of decoding.
-_WIDEST_TENSORS = 10
+WIDEST_TENSORS = 10
 _CLASSES = {"vae": ["AutoencoderKL", *_VIDEO_CLASSES], "vqvae": ["VQModel"]}
 
 
 class Compressor:
     """`raw`. Pixels are uint8 [3, T, H, W]. `encode` gives what the cache keeps, and `latent` a sample from that."""
 
+    #: It takes clips of `time_stride`·k + 1 frames.
     channels, time_stride, space_stride = 3, 1, 1
+    #: The lengths of the default buckets, if they don't follow from that.
+    usual_frames: Sequence[int] = ()
     #: Whether each frame is encoded alone.
     by_frame = True
     bytes_per_element = 1
@@ -37,9 +40,12 @@ class Compressor:
     def identity(self) -> str:
         return "raw"
 
+    def latent_frames(self, frames: int) -> int:
+        return 1 + (frames - 1) // self.time_stride
+
     def latent_shape(self, shape: Shape) -> tuple[int, int, int, int]:
-        frames = 1 + (shape.frames - 1) // self.time_stride
-        return self.channels, frames, shape.height // self.space_stride, shape.width // self.space_stride
+        height, width = shape.height // self.space_stride, shape.width // self.space_stride
+        return self.channels, self.latent_frames(shape.frames), height, width
 
     def working_bytes(self, shape: Shape) -> int:
         """Roughly what encoding or decoding a clip holds."""
@@ -58,10 +64,10 @@ class Compressor:
 
     def latent(self, encoded: Tensor, generator: torch.Generator | None) -> Tensor:
         """Without a generator, the posterior's mode."""
-        return _signed(encoded)
+        return signed(encoded)
 
-    def decode(self, latent: Tensor) -> Tensor:
-        return ((latent.nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to("cpu", torch.uint8)
+    def decode(self, latent: Tensor, frames: int) -> Tensor:
+        return unsigned(latent)
 
     def keep_loaded(self) -> None:
         pass
@@ -70,8 +76,18 @@ class Compressor:
         pass
 
 
-def _signed(pixels: Tensor) -> Tensor:
+def signed(pixels: Tensor) -> Tensor:
     return pixels / 127.5 - 1
+
+
+def unsigned(pixels: Tensor) -> Tensor:
+    return ((pixels.nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to("cpu", torch.uint8)
+
+
+def sample_of_moments(moments: Tensor, generator: torch.Generator | None) -> Tensor:
+    """From the mean and the deviation, along the channels."""
+    mean, deviation = moments.chunk(2)
+    return mean if generator is None else mean + deviation * torch.randn(mean.shape, generator=generator)
 
 
 class Autoencoder(FrozenEncoder, Compressor):
@@ -83,7 +99,7 @@ class Autoencoder(FrozenEncoder, Compressor):
         super().__init__(config)
         self._quantised = settings.type == "vqvae"
         self._location = hub.locate(str(settings.name), "model.compressor.name")
-        self._subfolder, self.config_file, stored = _find(self._location)
+        self._subfolder, self.config_file, stored = find_config(self._location)
         kind = stored.get("_class_name")
         if kind not in _CLASSES[settings.type]:
             known = "; ".join(f"{each} takes {', '.join(classes)}" for each, classes in _CLASSES.items())
@@ -108,7 +124,7 @@ class Autoencoder(FrozenEncoder, Compressor):
         # Wan's goes through a clip four frames at a time, and keeps two of each layer for the next four.
         frames = 1 if self.by_frame else min(shape.frames, 8) if "base_dim" in settings else shape.frames
         pixels = shape.height * shape.width // (settings.get("patch_size") or 1) ** 2
-        return 4 * _WIDEST_TENSORS * width * frames * pixels
+        return 4 * WIDEST_TENSORS * width * frames * pixels
 
     def load_network(self) -> nn.Module:
         network, _ = load_pretrained(self._class, self._location, "model.compressor.name", subfolder=self._subfolder)
@@ -125,7 +141,7 @@ class Autoencoder(FrozenEncoder, Compressor):
 
     def _encode(self, clips: Sequence[Tensor], batch_size: int) -> list[Tensor]:
         def encode_batch(network: Any, pixels: Tensor) -> Tensor:
-            output = network.encode(_signed(pixels))
+            output = network.encode(signed(pixels))
             if self._quantised:
                 return network.quantize(output.latents)[0]
             return torch.cat([output.latent_dist.mean, output.latent_dist.std], 1)
@@ -140,15 +156,12 @@ class Autoencoder(FrozenEncoder, Compressor):
         return list(encoded.contiguous())  # laid out as it would come from the cache
 
     def latent(self, encoded: Tensor, generator: torch.Generator | None) -> Tensor:
-        if self._quantised:
-            return encoded
-        mean, deviation = encoded.chunk(2)
-        return mean if generator is None else mean + deviation * torch.randn(mean.shape, generator=generator)
+        return encoded if self._quantised else sample_of_moments(encoded, generator)
 
-    def decode(self, latent: Tensor) -> Tensor:
+    def decode(self, latent: Tensor, frames: int) -> Tensor:
         self.load()
         plain = latent.cpu() / self._scale + self._shift
-        return super().decode(self._apply(lambda network, x: network.decode(x).sample, plain[None], batch_size=1)[0])
+        return unsigned(self._apply(lambda network, x: network.decode(x).sample, plain[None], batch_size=1)[0])
 
     def _apply(self, function: Any, clips: Tensor, batch_size: int) -> Tensor:
         """[clips, C, T, H, W], from the host and back to it. `batch_size` counts frames if they are encoded alone."""
@@ -159,11 +172,7 @@ class Autoencoder(FrozenEncoder, Compressor):
         return results.unflatten(0, (len(clips), -1)).transpose(1, 2) if self.by_frame else results
 
 
-def open_compressor(settings: CompressorSettings, config: TaskConfig, hub: Hub) -> Compressor:
-    return Compressor() if settings.type == "raw" else Autoencoder(settings, config, hub)
-
-
-def _find(location: Location) -> tuple[str, Path, dict[str, Any]]:
+def find_config(location: Location) -> tuple[str, Path, dict[str, Any]]:
     """The autoencoder's config: at the top, or in a pipeline's subfolder."""
     name, problems = location.name, []
     for subfolder in ("", "vae", "vqvae"):

@@ -126,7 +126,20 @@ class VideoConfig(TaskConfig):
     runtime: EncoderRuntime = EncoderRuntime()
 
 
+class CaptionSettings(Section):
+    clean: bool = False
+    """Cleans captions and prompts [as Open-Sora 1.2 does](video.md#open-sora-12)."""
+    aesthetic_score: NonNegative | None = None
+    """Appended to each prompt of `generate`. Open-Sora's own is 6.5."""
+    motion_score: NonNegative | None = None
+    """Appended to each prompt of `generate`, such as 5."""
+    camera_motion: Name | None = None
+    """Appended to each prompt of `generate`, such as `pan left`."""
+
+
 class DiTModel(VideoModel):
+    captions: Annotated[CaptionSettings | None, Trait.APPLIES_AFTER_TRAINING] = None
+    """[The form of captions](video.md#open-sora-12) that the model expects. Default: as they are written."""
     compressor: CompressorSettings | None = None
     """What turns pixels into latents."""
     text_encoder: Annotated[ModelName | None, Trait.APPLIES_AFTER_TRAINING] = None

@@ -14,10 +14,11 @@ from isotrain.hub.notes import read_notes
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.tasks.video.backbones import SIZES, open_backbone
 from isotrain.tasks.video.captions import CaptionEncoder
-from isotrain.tasks.video.compressors import open_compressor
-from isotrain.tasks.video.config import CompressorSettings, DiTModel, DiTTaskConfig
+from isotrain.tasks.video.config import CaptionSettings, CompressorSettings, DiTModel, DiTTaskConfig
 from isotrain.tasks.video.listing import ClipList
 from isotrain.tasks.video.module import Denoiser
+from isotrain.tasks.video.open_compressor import open_compressor
+from isotrain.tasks.video.opensora_captions import clean_caption, with_scores
 from isotrain.tasks.video.setup import Setup
 from isotrain.tasks.video.task import VideoTask
 
@@ -63,6 +64,7 @@ class DiTTask(VideoTask[DiTTaskConfig]):
                 compressor = compressor.replace(name=str(folder / _COMPRESSOR))
         diffusion = model.diffusion or trained.diffusion
         model = model.replace(diffusion=diffusion, text_encoder=text_encoder, compressor=compressor)
+        model = model.replace(captions=model.captions or trained.captions)
         for name in hub_references({"model": model.model_dump()}, DiTTaskConfig).values():
             if name in trained.commits:
                 self.hub.commits.setdefault(name, trained.commits[name])
@@ -79,8 +81,16 @@ class DiTTask(VideoTask[DiTTaskConfig]):
     def _open_captions(self, max_length: int) -> CaptionEncoder:
         name = self.config.model.text_encoder
         if name is None:
-            raise UserError("model.text_encoder: the data brought its captions encoded; name the model that did that")
-        return CaptionEncoder(self.hub.locate(name, "model.text_encoder"), max_length, self.config)
+            raise UserError("model.text_encoder: required; name the model that encoded the captions in training")
+        clean = clean_caption if self._caption_settings.clean else str
+        return CaptionEncoder(self.hub.locate(name, "model.text_encoder"), max_length, self.config, clean=clean)
+
+    @property
+    def _caption_settings(self) -> CaptionSettings:
+        return self.config.model.captions or CaptionSettings()
+
+    def _encode_prompt(self, prompt: str) -> Tensor:
+        return super()._encode_prompt(with_scores(prompt, self._caption_settings))
 
     def build(self) -> Denoiser:
         return Denoiser(self.setup.backbone.build(), self.setup.backbone, self.setup.objective)
@@ -108,3 +118,6 @@ def _copy_encoder(name: str | None, target: Path) -> None:
     target.mkdir()
     for file in filter(Path.is_file, source.iterdir()):
         link_or_copy(file, target / file.name)
+    for inner in source.glob("*/config.json"):  # Open-Sora's autoencoder may keep its image VAE's sizes there
+        (target / inner.parent.name).mkdir()
+        link_or_copy(inner, target / inner.relative_to(source))

@@ -1,7 +1,8 @@
 """Clips as the model will see them: counted by bucket, and on a contact sheet."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,17 @@ from isotrain.terminal import printable
 _COLUMNS, _CELL, _LABEL = 8, 128, 20
 
 
-def preview(examples: VideoExamples, count: int, sheet: Path) -> Iterator[RenderableType]:
+def preview(
+    examples: VideoExamples, tokens: Callable[[Shape], tuple[int, int]], count: int, sheet: Path
+) -> Iterator[RenderableType]:
     by_shape: dict[Shape, list[Footage]] = defaultdict(list)
     for footage in examples.footage:
         by_shape[footage.shape].append(footage)
-    yield Text(f"\n{'Bucket':<26}{'clips':>9}{'frames in the files':>22}{'after retiming':>17}", style="bold")
+    header = f"{'Bucket':<26}{'clips':>9}{'frames in the files':>22}{'after retiming':>17}{'tokens a clip':>16}"
+    yield Text(f"\n{header}", style="bold")
     for shape, clips in sorted(by_shape.items()):
         before, after = sum(clip.source_frames for clip in clips), sum(len(clip.retimed) for clip in clips)
-        yield Text(f"{shape!s:<26}{len(clips):>9,}{before:>22,}{after:>17,}")
+        yield Text(f"{shape!s:<26}{len(clips):>9,}{before:>22,}{after:>17,}{math.prod(tokens(shape)):>16,}")
     if not (shown := range(min(count, len(examples)))):
         return
     picture = Image.new("RGB", (_COLUMNS * _CELL, len(shown) * (_LABEL + _CELL)), "white")

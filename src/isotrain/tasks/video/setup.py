@@ -34,7 +34,7 @@ class Setup:
         self.grid = Grid(compressor.time_stride, *(compressor.space_stride * side for side in backbone.patch[1:]))
 
         data = config.data
-        buckets = data.buckets or default_buckets(self.grid)
+        buckets = data.buckets or default_buckets(self.grid, compressor.usual_frames)
         self.buckets = Buckets(buckets, self.grid)
         self.fps = data.fps or _DEFAULT_FPS
         self.max_broken = _DEFAULT_MAX_BROKEN if data.max_broken is None else data.max_broken

@@ -31,7 +31,7 @@ VideoConfigT = TypeVar("VideoConfigT", bound=VideoConfig)
 
 
 class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
-    returns_whole_sums = True
+    returns_whole_sums = generates_without_data = True
     setup: Setup
     #: The commonest shape in training, which `generate` makes unless it is asked for another.
     _usual_shape: Shape
@@ -41,6 +41,7 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
         self.setup, self.config = setup, setup.config  # type: ignore[assignment]
         self.few_attention_shapes = not setup.backbone.mixes_shapes
         setup.sampler(Shape(1, 1, 1), self.config.eval.sampler_steps, "eval.sampler_steps")  # so that it fails now
+        self._usual_shape = setup.buckets.smallest_clip()
         self._flops_by_size: dict[int, float] = {}
 
     def _choose_text_encoder(self, listing: ClipList, split: Split) -> None:
@@ -82,7 +83,7 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
             steps = self.setup.sampler(shape, settings.sampler_steps, "eval.sampler_steps")
             generator = torch.Generator().manual_seed(derive(self.config.seed, "sample", index))
             latent = model.generate(start, redraw, steps, settings.guidance, generator)
-            video = Attachment(".mp4", partial(self._write_sample, latent))
+            video = Attachment(".mp4", partial(self._write_sample, latent, shape.frames))
             shown.append({"prompt": examples.captions[index], "video": video})
         return shown
 
@@ -91,8 +92,8 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
         latent = torch.zeros(self.setup.compressor.latent_shape(shape))
         return Query(latent, 0, caption, None, shape, frame_rate(shape, fps), empty), torch.ones(latent.shape[1])
 
-    def _write_sample(self, latent: Tensor, path: Path) -> None:
-        write_video(path, self.setup.compressor.decode(latent), self.setup.fps)
+    def _write_sample(self, latent: Tensor, frames: int, path: Path) -> None:
+        write_video(path, self.setup.compressor.decode(latent, frames), self.setup.fps)
         self.setup.free_encoders()
 
     def generate(
@@ -125,7 +126,8 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
             start.latent[:, :1] = setup.compressor.latent(setup.compressor.encode(pixels), None)
             redraw_by_frame[0] = redraw or 0
         generator = torch.Generator().manual_seed(derive(self.config.seed, "generate", index))
-        pixels = setup.compressor.decode(model.generate(start, redraw_by_frame, sampler, guidance, generator))
+        latent = model.generate(start, redraw_by_frame, sampler, guidance, generator)
+        pixels = setup.compressor.decode(latent, shape.frames)
         if not self.world.is_main:
             return str(path)
         try:
@@ -153,7 +155,9 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
             )
 
     def preview(self, examples: VideoExamples, split: Split, count: int) -> Iterable[RenderableType]:
-        return preview(examples, count, Path(self.config.output).expanduser() / f"preview-{split}.png")
+        return preview(
+            examples, self.setup.tokens, count, Path(self.config.output).expanduser() / f"preview-{split}.png"
+        )
 
     def read_export(self, folder: Path) -> dict[str, Tensor]:
         return {}

@@ -20,9 +20,9 @@ from isotrain.task import Rehearse, Sums
 from isotrain.tasks.video.backbones import Query
 from isotrain.tasks.video.buckets import Shape
 from isotrain.tasks.video.captions import CaptionEncoder
-from isotrain.tasks.video.compressors import open_compressor
 from isotrain.tasks.video.config import CompressorSettings, Diffusion, WanConfig
 from isotrain.tasks.video.module import Clip, Denoiser
+from isotrain.tasks.video.open_compressor import open_compressor
 from isotrain.tasks.video.setup import Setup
 from isotrain.tasks.video.task import VideoTask
 from isotrain.tasks.video.wan import adapter
