@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.footage import save_text_encoder
+from tests.pictures import save_vision_model
 from tests.sounds import sound, write_wav
 from tests.tasks.post_training.plain import make_pairs
 from tests.tiny import make_rows, save_model, write_jsonl
@@ -31,6 +32,7 @@ RUNS = {
     "rl.py text/preferences.jsonl --ours-only --steps 1": r"A step takes \d",
     "large_models.py": r"(?s)parallel.experts=2` \| \d.*70B \| \d",
     "qlora_learning.py text/summaries --steps 1": r"isotrain \| \d.* \| \d",
+    "vision.py --steps 1": r"3 epochs take \d",
     "wan_sizes.py": r"\| tiny \| all \| 8 of 80 GiB \| \d",
     "deepspeed_parity.py --ours-only --configs 'stage 1, no scheduler'": r"the last rate is 0\.003",
     "speech_speed.py speech/digits/train.jsonl --steps 2 --batch 1 --micro 1": r"With padding, the losses differ by",
@@ -46,6 +48,7 @@ MANY_PROCESSES = "large_models.py", "sharded_memory.py", "qlora_learning.py", "p
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     save_model("llama", folder / "language", max_position_embeddings=2048)
+    save_vision_model("idefics3", folder / "vision")
     save_text_encoder("t5", folder / "t5")
     (folder / "text/summaries").mkdir(parents=True)
     rows = [{"prompt": row["prompt"], "label": row["completion"]} for row in make_rows(100)]
@@ -77,4 +80,5 @@ def test_no_script_is_left_out():
     """Those scripts start the peers."""
     scripts = {path.name for path in BENCHMARKS.glob("*.py") if "__main__" in path.read_text()}
     peers = {"text_peer.py", "loop_peer.py", "speech_peer.py", "whisper_peer.py", "pairs_peer.py", "rl_peer.py"}
+    peers.add("vision_peer.py")
     assert scripts - peers == {line.split()[0] for line in RUNS}

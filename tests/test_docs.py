@@ -17,6 +17,7 @@ from isotrain.config.fields import settings_of
 from isotrain.parallel.layout import check_layout
 from isotrain.parallel.world import join_world
 from tests.footage import read_clip
+from tests.pictures import conversations, save_vision_model, write_picture
 from tests.ranks import on_ranks
 from tests.sounds import save_encoder, write_recordings
 from tests.tasks.post_training.plain import make_pairs
@@ -89,6 +90,11 @@ def test_the_commands_of_a_page(page, tiny, footage, tmp_path, monkeypatch):
         shutil.copy(manifest, tmp_path / "other.jsonl")
         for name in ("one.wav", "two.mp3"):
             shutil.copy(next(manifest.parent.glob("*.wav")), tmp_path / name)
+    if page.stem == "vision":
+        job = yaml.safe_load(blocks(page, "yaml")[0])
+        job["model"]["name"] = save_vision_model("idefics3", tmp_path / "base")
+        write_jsonl(tmp_path / "questions.jsonl", conversations(tmp_path))
+        write_picture(tmp_path / "part.png")
     if page.stem == "post-training":
         job |= {
             "task": "preference",

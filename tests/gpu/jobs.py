@@ -8,6 +8,7 @@ import numpy as np
 import isotrain
 from tests.families import save_tiny
 from tests.footage import configure_video, save_opensora, save_text_encoder, save_wan, write_footage
+from tests.pictures import configure_vision, save_vision_model
 from tests.pretraining.corpora import documents, stream_of
 from tests.running import configure
 from tests.sounds import configure_speech, save_encoder, save_whisper, write_recordings
@@ -31,6 +32,8 @@ MODELS = [
     "qlora",
     "muon",
     "opensora",
+    "vision",
+    "tower",
 ]
 SAMPLING = ["grpo", "rloo"]
 MODELS += ["dpo", "ipo", "kto", "reward", "distill", *SAMPLING]
@@ -149,6 +152,13 @@ class Jobs:
         data = {"train": self._recordings, "validation": self._recordings}
         tree = {"task": "speech", "model": {"name": save_whisper(folder / "whisper")}, "data": data}
         return isotrain.load_config(tree | {"output": str(folder / "run")}, ["train={precision: fp32, batch_size: 4}"])
+
+    def _vision(self, folder, family="qwen3_vl", *overrides):
+        model = save_vision_model(family, folder / "base")
+        return configure_vision(folder, model, f"data.validation={folder}/train.jsonl", *overrides)
+
+    def _tower(self, folder):
+        return self._vision(folder, "gemma3", "model.unfreeze=[encoder, projector]")
 
     @cached_property
     def _footage(self):

@@ -234,6 +234,7 @@ def generate(
     seed: Annotated[int | None, Option(min=0, help="Default: the run's.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="The longest answer. For text, 256.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="Text: 0, the default, takes the likeliest token.")] = None,
+    image: Annotated[list[Path] | None, Option(metavar="FILE", help="Vision: a picture. Repeatable.")] = None,
     beams: Annotated[int | None, Option(min=1, help="Speech. Default: eval.beams.")] = None,
     instruction: Annotated[str | None, Option(help="Speech. Default: data.instruction.")] = None,
     language: Annotated[str | None, Option(help="Whisper. Default: as in training.")] = None,
@@ -270,6 +271,7 @@ def generate(
     options = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
+        "image": image or None,
         "beams": beams,
         "instruction": instruction,
         "language": language,

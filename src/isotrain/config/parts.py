@@ -141,7 +141,8 @@ class TableData(Data):
     max_bad_rows: Annotated[Natural, Trait.MAY_CHANGE_ON_RESUME] = 0
     """How many malformed rows may be skipped."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a sample (default: 1024, or the model's limit if lower) or a caption (its limit, or 300)."""
+    """The most tokens in a sample (default: 1024, for vision 4096, or the model's limit if lower) or a caption (its
+    limit, or 300)."""
 
     def source(self, split: Split) -> Source | SyntheticData | None:
         return self.train if split == "train" or self.holdout else self.validation
@@ -178,7 +179,7 @@ class MediaData(TableData):
     folder: Annotated[PathName | None, Trait.MAY_CHANGE_ON_RESUME] = None
     """The folder that the paths of media files are relative to. Default: the table's folder."""
     max_broken: Annotated[Natural | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """How many unusable media files of a split may be skipped. Default: 0 recordings, or 10 clips."""
+    """How many unusable media files of a split may be skipped. Default: none, or for video 10."""
 
 
 class DecodingEval(Eval):

@@ -11,7 +11,8 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from isotrain import limits
-from isotrain.data.media import Broken, check_complete, check_duration, opened
+from isotrain.data.containers import check_complete, check_duration, opened
+from isotrain.data.media import Broken
 
 Wave = NDArray[np.float32]
 

@@ -9,7 +9,7 @@ from isotrain.data.rows import Dialect, Row
 from isotrain.data.tables import is_table, read_file
 
 
-def beside_texts(folder: Path, suffixes: Collection[str]) -> Part | None:
+def beside_texts(folder: Path, suffixes: Collection[str], kind: str = "clip") -> Part | None:
     """Media files, each with its words in a .txt file of the same name."""
     top = folder.absolute()
     if not top.is_dir():
@@ -21,7 +21,7 @@ def beside_texts(folder: Path, suffixes: Collection[str]) -> Part | None:
     if not files or (not texts and any(is_table(path) and path.parent == top for path in visible)):
         return None
     used = {*files, *(texts.get(path.with_suffix("")) or texts.get(path) for path in files)}
-    name_left_out(top, [path for path in visible if path not in used], "each is neither a clip nor a clip's text")
+    name_left_out(top, [path for path in visible if path not in used], f"each is neither a {kind} nor a {kind}'s text")
 
     def rows(_: Collection[str], dialect: Dialect) -> Iterator[Row]:
         for path in files:

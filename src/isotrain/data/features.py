@@ -1,6 +1,7 @@
 """What the frozen encoders of a data set have to put into the cache, in chunks that any rank can encode."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from isotrain.config.parts import EncoderRuntime
 from isotrain.data.store import THREADS, Features, decide_caching, will_cache
+from isotrain.terminal import log
 
 #: Maps `Encoding.encode_chunk` over chunks of items, here or on several ranks.
 MapChunks = Callable[[Sequence[Sequence[int]]], Iterator[list[bytes]]]
@@ -51,7 +53,10 @@ class Encoding:
             yield from chain.from_iterable(map_chunks(chunks) if map_chunks else map(self.encode_chunk, chunks))
             self.features.check_encoder_unchanged()
 
+        count, started = len(self.features.missing()), time.perf_counter()
         self.features.fill_shards(values, self.description)
+        if count:
+            log.info(f"A frozen encoder has encoded {count:,} items in {time.perf_counter() - started:.1f} s.")
 
 
 def _chunk_length(item_bytes: int) -> int:

@@ -1,5 +1,6 @@
-"""Opens users' media files with PyAV, and finds out before training which of them can be used."""
+"""Locates users' media files, and finds out before training which of them can be used."""
 
+import hashlib
 import json
 import os
 import re
@@ -9,23 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import av
-from av.container import InputContainer
-
-from isotrain import limits
+from isotrain.caching import cache_folder
 from isotrain.data.examples import RowCounts
 from isotrain.data.hashing import HashedFile
 from isotrain.data.rows import Row
 from isotrain.data.store import Store, hash_files
 from isotrain.errors import UserError
-
-# Containers that hold their own data. A playlist or a script could make FFmpeg open other files, or URLs.
-_FORMATS = (
-    "aac,aiff,amr,apng,asf,au,avi,bmp_pipe,caf,flac,flv,gif,image2,ivf,jpeg_pipe,matroska,mov,mp3,mpeg,mpegts,"
-    "nistsphere,ogg,png_pipe,tiff_pipe,w64,wav,webp_pipe,yuv4mpegpipe"
-)
-# A file that ends this much earlier than its header says was cut short. Headers are often a little off.
-_SLACK_SECONDS, _SLACK_SHARE = 0.25, 0.05
+from isotrain.files import atomic_write, unique_partial
 
 
 class Broken(Exception):
@@ -54,6 +45,19 @@ def named_file(row: Row, field: str, folder: Path) -> Media:
     return Media(found, f"{row.place}, field {row.renamed.get(field, field)!r}")
 
 
+def stored_file(content: bytes, kind: str, place: str) -> Media:
+    """A file that a table holds as bytes, written to the cache's folder for its `kind`."""
+    digest = hashlib.sha256(content).hexdigest()[:32]
+    path = cache_folder() / kind / digest[:2] / digest
+    try:
+        if not path.is_file() or path.read_bytes() != content:
+            with atomic_write(path, unique_partial(path), synced=False) as partial:
+                partial.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"can't write the cache in {cache_folder()} ({error}); ISOTRAIN_CACHE moves it") from None
+    return Media(path, place)
+
+
 def _spellings(name: str, folder: Path) -> Iterator[Path]:
     """As written; as Windows or macOS may have written it; and where Common Voice keeps it."""
     yield folder / name
@@ -65,23 +69,6 @@ def _spellings(name: str, folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[InputContainer]:
-    try:
-        with path.open("rb") as file:  # not by name, which FFmpeg would read as a URL or a pattern
-            if not file.peek(1):
-                raise Broken("the file is empty")
-            options = {"protocol_whitelist": "none", "format_whitelist": _FORMATS}
-            probing = {"max_pixels": str(limits.FRAME_PIXELS)}
-            with av.open(file, "r", options=probing, container_options=options, metadata_errors="replace") as container:
-                check_duration((container.duration or 0) / av.time_base)
-                yield container
-    except av.FFmpegError as error:
-        raise Broken(f"it can't be decoded ({error.strerror})") from None
-    except OSError as error:
-        raise Broken(f"it can't be read ({error.strerror})") from None
-
-
-@contextmanager
 def naming(media: Media) -> Iterator[None]:
     try:
         yield
@@ -89,22 +76,6 @@ def naming(media: Media) -> Iterator[None]:
         raise UserError(f"{media}: {problem}") from None
     if media.hashed is not None:
         media.hashed.check_unchanged()
-
-
-def check_duration(seconds: float) -> None:
-    if seconds > limits.MEDIA_SECONDS:
-        raise Broken(f"it is longer than the limit, {limits.MEDIA_SECONDS // 3600} hours")
-
-
-def check_complete(container: InputContainer, stream: Any, seconds: float) -> None:
-    if stream.duration and stream.time_base:
-        declared = float(stream.duration * stream.time_base)
-    elif (clock := stream.metadata.get("DURATION", "").split(":"))[-1].replace(".", "", 1).isdecimal():
-        declared = sum(float(part) * 60**power for power, part in enumerate(reversed(clock)))
-    else:
-        declared = (container.duration or 0) / av.time_base * (len(container.streams) == 1)
-    if seconds < declared - max(_SLACK_SECONDS, _SLACK_SHARE * declared):
-        raise Broken(f"it is cut short: it ends after {seconds:.2f} of {declared:.2f} seconds")
 
 
 def survey(

@@ -17,7 +17,8 @@ from PIL import Image
 from torch import Tensor
 
 from isotrain import limits
-from isotrain.data.media import Broken, check_complete, check_duration, opened
+from isotrain.data.containers import check_complete, check_duration, opened
+from isotrain.data.media import Broken
 from isotrain.errors import UserError
 from isotrain.terminal import log
 

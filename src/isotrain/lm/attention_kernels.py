@@ -36,16 +36,23 @@ def per_sample_attention(
     """Where samples share their beginning, `query` and the result have only the tokens that are computed."""
     own_lengths = [length - copied for length, copied in zip(packing.lengths, packing.copied, strict=True)]
     by_sample = (x.split(packing.lengths) for x in (key, value, packing.dropout_keys))
-    samples = zip(query.split(own_lengths), *by_sample, strict=True)
-    return torch.cat([_attend_to_sample(q, k, v, rows, packing.window, options) for q, k, v, rows in samples])
+    ahead = [None] * len(own_lengths) if packing.sees_ahead is None else packing.sees_ahead.split(own_lengths)
+    samples = zip(query.split(own_lengths), *by_sample, ahead, strict=True)
+    return torch.cat([_attend_to_sample(q, k, v, rows, n, packing.window, options) for q, k, v, rows, n in samples])
 
 
 def _attend_to_sample(
-    q: Tensor, k: Tensor, v: Tensor, rows: Tensor, window: int | None, options: AttentionOptions
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Tensor,
+    sees_ahead: Tensor | None,
+    window: int | None,
+    options: AttentionOptions,
 ) -> Tensor:
     """The queries are those of the last tokens."""
     count, copied = len(q), len(k) - len(q)
-    is_causal = options.is_plain and (window is None or window >= len(k))
+    is_causal = options.is_plain and sees_ahead is None and (window is None or window >= len(k))
     if is_causal and cpu.is_faster_attention(k):
         output = cpu.causal_attention(F.pad(q, (0, 0, 0, 0, copied, 0)) if copied else q, k, v, options.scale, copied)
         return output[copied:] if copied else output
@@ -55,6 +62,9 @@ def _attend_to_sample(
     if first or not is_causal:
         positions = torch.arange(len(k), device=q.device)
         mask = visible(positions[first:], positions, window)
+        if sees_ahead is not None:
+            distances = positions - positions[first:, None]
+            mask = mask | ((distances > 0) & (distances <= sees_ahead[:, None]))
 
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     if options.is_plain:
@@ -117,6 +127,8 @@ def fused_kernel(
     """The fastest one that computes this and works here. They can be compiled as part of a block."""
     if query.dtype == torch.float32 or query.shape[-1] != value.shape[-1] or options.sinks is not None:
         return None
+    if packing.sees_ahead is not None:
+        return None
     if not query.is_cuda:
         return triton_attention if stands_in_for_gpu(query.device) else None
     # `index` turns the compiler's symbolic sizes into numbers.
@@ -127,7 +139,8 @@ def fused_kernel(
 
 
 def unfused_kernel(query: Tensor, packing: Packing) -> Kernel:
-    return padded_attention if query.is_cuda and packing.longest <= _LONGEST_PADDED else per_sample_attention
+    suits_padding = query.is_cuda and packing.longest <= _LONGEST_PADDED and packing.sees_ahead is None
+    return padded_attention if suits_padding else per_sample_attention
 
 
 @torch.compiler.assume_constant_result

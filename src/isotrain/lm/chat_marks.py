@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from isotrain.lm.messages import REASONING, Message
+from isotrain.lm.messages import PICTURE, REASONING, Message
 
 PartKind = Literal["text", "reasoning", "tool call"]
 
@@ -73,8 +73,10 @@ class MarkedConversation:
         return call | {"function": marked(call["function"])}
 
     def _wrap(self, turn: int, kind: PartKind, text: str) -> str:
-        """The marks go inside any white space, which the template may trim."""
+        """The marks go inside any white space, which the template may trim, and inside any outer pictures."""
         core = text.strip()
+        while core.startswith(PICTURE) or core.endswith(PICTURE):
+            core = core.strip(PICTURE).strip()
         return text.replace(core, self._new_part(turn, kind, core), 1) if core else text
 
     def _new_part(self, turn: int, kind: PartKind, text: str) -> str:

@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from isotrain.lm.messages import REASONING, REASONING_KEYS, Message
+from isotrain.lm.messages import PICTURE, REASONING, REASONING_KEYS, Message
 
 #: Made-up turns, with which a template is asked how it writes things. It can't have written `PROBE` itself.
 PROBE = "Probe7Text7"
@@ -48,7 +48,10 @@ class _Spelling(NamedTuple):
         if message.get("tool_calls"):
             spelled["tool_calls"] = list(map(self._call, message["tool_calls"]))
             spelled["content"] = message.get("content") or self.no_content
-        if self.content_as_parts and isinstance(spelled["content"], str):
+        if PICTURE in (spelled["content"] or ""):
+            pieces = filter(None, re.split(f"({PICTURE})", spelled["content"]))
+            spelled["content"] = [{"type": "image"} if x == PICTURE else {"type": "text", "text": x} for x in pieces]
+        elif self.content_as_parts and isinstance(spelled["content"], str):
             spelled["content"] = [{"type": "text", "text": spelled["content"]}]
         return spelled
 

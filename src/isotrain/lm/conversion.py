@@ -17,8 +17,8 @@ VERDICTS = ("label", "kto_tag")
 class Converter:
     """For one row."""
 
-    def __init__(self, row: Row) -> None:
-        self.row, self._reader = row, MessageReader(row)
+    def __init__(self, row: Row, reader: MessageReader | None = None) -> None:
+        self.row, self._reader = row, reader or MessageReader(row)
         self.warnings = self._reader.warnings
 
     def conversation(self) -> dict[str, Any]:

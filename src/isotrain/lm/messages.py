@@ -10,6 +10,8 @@ from isotrain.data.rows import Row, shown
 
 Message = dict[str, Any]
 
+#: Stands for a picture in a turn's content. No user's text can have it, since it is half of a surrogate pair.
+PICTURE = "\udfff"
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")
 #: The keys of a message that has been read. Any other is left to the template.
@@ -169,7 +171,8 @@ class MessageReader:
             _append(message, "tool_calls", self._calls(field, part.get("value", part.get(kind, part))))
             return
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
-            raise self._row.error(field, f"it has a part of the type {shown(kind)}; only text can be learnt")
+            advice = ", unless the task is vision" if "image" in str(kind) else ""
+            raise self._row.error(field, f"it has a part of the type {shown(kind)}; only text can be learnt{advice}")
         key = next((key for key in ("text", "value", "content", kind) if key in part), None)
         if key is None:
             raise self._row.error(field, f"a part of the type {shown(kind)} has neither text nor value")

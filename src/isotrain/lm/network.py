@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -30,11 +31,14 @@ from isotrain.tally import Tally
 from isotrain.weights.submodel import Submodel
 
 
-class InsertedEmbeddings(NamedTuple):
+@dataclass(frozen=True)
+class InsertedEmbeddings:
     """Embeddings that take the place of some tokens' own, such as those of projected audio."""
 
     rows: Tensor  # [tokens]: for each, its row in `embeddings`, or -1
     embeddings: Tensor
+    #: [tokens]: how many later tokens each attends to, as those of a picture do in some models.
+    sees_ahead: Tensor | None = None
 
 
 @contextmanager
@@ -88,7 +92,7 @@ class PackedNetwork(Submodel, ABC):
 
     def use_fast_path(self, fast: bool) -> None:
         if fast != self.fast:
-            self.network.set_attn_implementation(PACKED if fast else self._stock_attention)
+            self._set_attention(PACKED if fast else self._stock_attention)
             self.fast = fast
             for mixer in self.mixers:
                 mixer.is_packed = fast
@@ -98,6 +102,9 @@ class PackedNetwork(Submodel, ABC):
                 layer.keeps_features_split = fast
             if self.last_mlp is not None:
                 self.last_mlp.positions = None
+
+    def _set_attention(self, name: str) -> None:
+        self.network.set_attn_implementation(name)
 
     def join_tensor_group(self, group: RankGroup) -> None:
         self.tensor_group = group
@@ -217,6 +224,8 @@ class PackedNetwork(Submodel, ABC):
             batch = batch.padded_to(group.size)  # a model can't run on no tokens
         padding = len(batch.ids) - length
         packing = Packing(batch.lengths, batch.bounds, batch.dropout_keys, group, sharing=batch.sharing)
+        if inserted is not None and inserted.sees_ahead is not None:
+            packing.sees_ahead = F.pad(inserted.sees_ahead, (0, padding))
         batch = batch.computed()
         tokens = slice(0, len(batch.ids)) if group is None else group.own(len(batch.ids))
         targets = batch.targets_within(tokens)

@@ -24,6 +24,7 @@ class Packing:
     group: SequenceGroup | None = None  # if each of its ranks holds only a shard of the tokens
     window: int | None = None
     sharing: Sharing | None = None
+    sees_ahead: Tensor | None = None  # [tokens]: how many later tokens each attends to
     dropout: KeyedDropout | None = field(default_factory=KeyedDropout.current)
     #: Indices and masks that the first layer makes and the others use again.
     cache: dict[Any, Any] = field(default_factory=dict)

@@ -113,7 +113,7 @@ class _Probe:
 
     def _values(self, batch: TokenBatch, draws: Sequence[Draw], dtype: torch.dtype, fast: bool) -> Tensor:
         rehearse = self.rehearse.with_forward(lambda batch: {"values": self.model.probe_values(batch)})
-        with self._on_path(fast), self._always_limiting_last_mlp():
+        with on_path(self.model, fast), self._always_limiting_last_mlp():
             return rehearse(batch, draws, dtype)["values"].double()
 
     def _with_other_reply(self, sample: Tokens) -> list[Tokens]:
@@ -141,18 +141,6 @@ class _Probe:
         finally:
             last_mlp.max_share = usual
 
-    @contextmanager
-    def _on_path(self, fast: bool) -> Iterator[None]:
-        self.model.use_fast_path(fast)
-        try:
-            yield
-        except (Unsupported, UserError, TrainingError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            if not fast:
-                raise
-            raise Unsupported(f"it fails on packed samples ({type(error).__name__}: {brief(error)})") from error
-
     def gradients(self, dtype: torch.dtype, shares_prompts: bool, attempt: int, fast: bool) -> Sums:
         """Through the code that trains: with a prompt, and with a sample that is long enough for any kernel."""
         model, draws = self.model, self.draws[:2]
@@ -174,7 +162,7 @@ class _Probe:
         forward = model.cross_entropy if isinstance(model, CausalLM) and not shares_prompts else self._weighted_values
         with (
             self._without_router_loss(),
-            self._on_path(fast),
+            on_path(self.model, fast),
             model.network.get_input_embeddings().register_forward_hook(tap),
         ):
             return self.rehearse.with_forward(forward).gradients(passes, dtype, leaves)
@@ -246,6 +234,19 @@ class _Probe:
         edited = self._losses([self._sample("edited", first), *self.samples[1:]], self.draws, dtype, fast=True)
         if (edited - fast)[first - 1 :].ne(0).float().mean() > 0.5:
             raise Unsupported("on a probe, editing one sample changed the losses of another")
+
+
+@contextmanager
+def on_path(model: PackedNetwork, fast: bool) -> Iterator[None]:
+    model.use_fast_path(fast)
+    try:
+        yield
+    except (Unsupported, UserError, TrainingError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if not fast:
+            raise
+        raise Unsupported(f"it fails on packed samples ({type(error).__name__}: {brief(error)})") from error
 
 
 def require_close(fast: Tensor, stock: Tensor, dtype: torch.dtype, probe: str) -> None:

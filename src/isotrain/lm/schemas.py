@@ -81,7 +81,7 @@ _SCHEMAS = [
     _exchange("question and answer", "question", ["context"], "answer"),
     Schema("plain text", "text", [["text"]], Converter.document),
 ]
-_CONTINUED = Schema(
+CONTINUED = Schema(
     "a conversation and its completion",
     "chat",
     [["prompt", *MESSAGES], COMPLETION],
@@ -90,8 +90,8 @@ _CONTINUED = Schema(
 )
 _SHARE_GPT = _SCHEMAS[0]._replace(name="ShareGPT")
 _TOKENS = Schema("tokens", "tokens", [["input_ids"]], lambda converter: dict(converter.row.values), TOKEN_FIELDS)
-SCHEMAS_BY_NAME = {schema.name: schema for schema in (*_SCHEMAS, _CONTINUED, _SHARE_GPT, _TOKENS)}
-SCHEMA_NEEDS = [schema.needs for schema in (*_SCHEMAS, _CONTINUED)]
+SCHEMAS_BY_NAME = {schema.name: schema for schema in (*_SCHEMAS, CONTINUED, _SHARE_GPT, _TOKENS)}
+SCHEMA_NEEDS = [schema.needs for schema in (*_SCHEMAS, CONTINUED)]
 FIELDS = [*dict.fromkeys(name for schema in _SCHEMAS for names in schema.needs for name in names)]
 FIELDS += [*_DETAILS, *_OF_A_CHAT, "history", *CHOSEN, "rejected", "kto_tag"]
 
@@ -105,7 +105,7 @@ def detect(row: Row) -> Schema:
         raise _undecided(row, fitting)
     [schema] = fitting
     if schema.kind == "completion" and any(holds_messages(row.values[row.first_of(each)]) for each in schema.needs):
-        schema = _CONTINUED
+        schema = CONTINUED
     if unused := sorted(row.renamed.keys() - schema.reads(row)):
         raise UserError(
             f"data.columns.{unused[0]}: {row.place} is read as {schema.name}, which has no {unused[0]}; leave the key "
@@ -116,7 +116,7 @@ def detect(row: Row) -> Schema:
 
 def _fitting_schemas(row: Row) -> list[Schema]:
     if row.find(MESSAGES) and row.find(COMPLETION) in row.renamed and opening_field(row) != "prompt":
-        return [_CONTINUED]
+        return [CONTINUED]
     fitting = [schema for schema in _SCHEMAS if all(row.find(names) for names in schema.needs)]
     named = {schema.name: sum(row.find(names) in row.renamed for names in schema.needs) for schema in fitting}
     if any(named.values()):

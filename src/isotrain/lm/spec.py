@@ -117,8 +117,9 @@ class CausalLMSpec:
         settings, network, peft_model = self.settings, self._base_network(), None
         built_bytes = self._built_bytes(network)
         towers = find_towers(network) if self._sets_towers_aside else {}
-        for tower in towers.values():
-            tower.requires_grad_(False)
+        frozen = self._frozen_parts(towers)
+        for part in frozen.values():
+            part.requires_grad_(False)
         if settings.lora is not None:
             from isotrain.hub.lora import add_adapter
 
@@ -133,20 +134,27 @@ class CausalLMSpec:
                 self._seed,
                 sorted(trained),
                 self._adapter_task_type(network, has_towers=bool(towers)),
-                towers=towers,
+                towers=frozen,
                 targets_as_given=self._build_version == 1,
             )
         self._start_spare_rows_at_mean(network)
-        # Fresh towers stay, since they have to be initialised.
-        tower_weights = detach_towers(network, towers) if settings.pretrained else {}
+        tower_weights = self._set_aside(network, towers)
         if settings.pretrained and settings.lora is None and _has_prediction_head(self.architecture):
             log.info("transformers doesn't load the multi-token prediction head, so the export won't have it.")
-        if towers:
-            log.info(f"Text doesn't reach {', '.join(towers)}; they are frozen, and exported as they are.")
         model = wrap(network, peft_model)
         model.exporter.tower_weights = tower_weights
         model.pretrained, model.built_bytes = settings.pretrained, built_bytes
         return model
+
+    def _frozen_parts(self, towers: dict[str, nn.Module]) -> dict[str, nn.Module]:
+        return towers
+
+    def _set_aside(self, network: Any, towers: dict[str, nn.Module]) -> dict[str, Tensor]:
+        """Returns the weights that it has taken out of the network."""
+        if towers:
+            log.info(f"Text doesn't reach {', '.join(towers)}; they are frozen, and exported as they are.")
+        # Fresh towers stay, since they have to be initialised.
+        return detach_towers(network, towers) if self.settings.pretrained else {}
 
     def _adapter_task_type(self, network: Any, has_towers: bool) -> str | None:
         # Without a task, PEFT notes the model's class. With one, it would load the adapter into the causal class.

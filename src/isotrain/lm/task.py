@@ -43,9 +43,15 @@ LanguageConfigT = TypeVar("LanguageConfigT", bound=LanguageConfig, default=Any)
 
 # Exported beside the language model: the module's other weights, such as those of a head of its own.
 _EXTRA_WEIGHTS = Path("extra", "weights.safetensors")
-_SAMPLE_TOKENS = 64
+SAMPLE_TOKENS = 64
 # Of the kinds of data in a mix, the first of these decides how the model is prompted.
 _KINDS = ("chat", "completion", "text", "tokens")
+
+
+def cross_entropy_metrics(sums: Mapping[str, float], weight: float) -> dict[str, float]:
+    loss = sums["loss"] / weight
+    perplexity = math.inf if loss > 700 else math.exp(loss)
+    return {"val_loss": loss, "val_perplexity": perplexity, "val_accuracy": sums["correct"] / weight}
 
 
 class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
@@ -225,7 +231,7 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
             tokens = examples.tokens(index)
             start = max(tokens.answer_start, 1)
             prompt, reference = tokens.ids[:start].tolist(), tokens.ids[start:].tolist()
-            limit = self._within_positions(prompt, settings.max_new_tokens or _SAMPLE_TOKENS)
+            limit = self._within_positions(prompt, settings.max_new_tokens or SAMPLE_TOKENS)
             prompts.append(Prompt(prompt, keys=[0], max_new_tokens=[limit]))
             shown.append({"prompt": decode(prompt), "reference": decode(reference)})
         if not prompts:

@@ -67,6 +67,12 @@ def _speech(config: Config, hub: "Hub", exported: Path | None) -> "type[Task]":
     return SpeechLLMTask
 
 
+def _vision(config: Config, hub: "Hub", exported: Path | None) -> "type[Task]":
+    from isotrain.tasks.vision.task import VisionTask
+
+    return VisionTask
+
+
 def _video(config: Config, hub: "Hub", exported: Path | None) -> "type[Task]":
     from isotrain.tasks.video.backbones import SIZES
     from isotrain.tasks.video.dit_task import DiTTask
@@ -90,6 +96,7 @@ BUILTIN = {
     "distill": Builtin(_distill),
     "rl": Builtin(_rl),
     "speech": Builtin(_speech, packages=("av", "jiwer"), generate_arguments="AUDIO..."),
+    "vision": Builtin(_vision, packages=("PIL",), generate_arguments='--image FILE --prompt "..."'),
     "video": Builtin(_video, packages=("av", "diffusers", "PIL"), layers_field="depth"),
 }
 

@@ -10,7 +10,7 @@ from pydantic import PrivateAttr, model_validator
 from isotrain.config.fields import ModelName, Name, NonNegative, Positive, Section, Trait, settings_of, value_at
 from isotrain.config.parts import Source, TrainSource, ValidationSource
 from isotrain.config.sections import TaskConfig
-from isotrain.lm.config import LanguageConfig, LanguageData, LanguageModel, RandomTokens
+from isotrain.lm.config import LanguageConfig, RandomTokens
 from isotrain.tasks.distill.config import DistillConfig, DistillMethod
 from isotrain.tasks.post_training import PostTrainingConfig
 from isotrain.tasks.preference.config import PreferenceConfig, PreferenceMethod
@@ -26,6 +26,7 @@ from isotrain.tasks.speech.config import (
     WhisperData,
 )
 from isotrain.tasks.video.config import DiTModel, DiTTaskConfig, Shapes, VideoData, VideoEval, WanConfig
+from isotrain.tasks.vision.config import VisionConfig, VisionData, VisionModel
 
 #: For each built-in task, the classes that its kinds of model are checked with.
 TASK_CONFIGS: dict[str, list[type[TaskConfig]]] = {
@@ -35,6 +36,7 @@ TASK_CONFIGS: dict[str, list[type[TaskConfig]]] = {
     "distill": [DistillConfig],
     "rl": [RLConfig],
     "speech": [SpeechLLMConfig, WhisperConfig],
+    "vision": [VisionConfig],
     "video": [DiTTaskConfig, WanConfig],
 }
 
@@ -61,8 +63,9 @@ class RecordsReads(Section):
         self._reads.clear()
 
 
-class AnyModel(RecordsReads, LanguageModel, SpeechLLMModel, DiTModel):
-    pass
+class AnyModel(RecordsReads, VisionModel, SpeechLLMModel, DiTModel):
+    unfreeze: list[Literal["encoder", "projector", "language_model"]] = []  # type: ignore[assignment]
+    """What else trains. Speech: `encoder`, `language_model` or both. Vision: `encoder`, `projector` or both."""
 
 
 class AnyMethod(RecordsReads, PreferenceMethod, RewardMethod, DistillMethod, RLMethod):
@@ -77,7 +80,7 @@ class AnyMethod(RecordsReads, PreferenceMethod, RewardMethod, DistillMethod, RLM
     """Divides the logits: of the teacher and the student, or in RL's sampling and loss."""
 
 
-class AnyData(RecordsReads, LanguageData, SpeechLLMData, WhisperData, VideoData):
+class AnyData(RecordsReads, VisionData, SpeechLLMData, WhisperData, VideoData):
     train: TrainSource[Source | RandomTokens | Shapes] = None  # type: ignore[assignment]
     validation: ValidationSource[Source | RandomTokens | Shapes] = None  # type: ignore[assignment]
 
@@ -92,7 +95,8 @@ class AnyRuntime(RecordsReads, SpeechRuntime):
 
 class Config(TaskConfig):
     task: Name = "text"
-    """`text`, `preference`, `reward`, `distill`, `rl`, `speech`, `video`, or [your own](python.md#your-own-task)."""
+    """`text`, `preference`, `reward`, `distill`, `rl`, `speech`, `vision`, `video`,
+    or [your own](python.md#your-own-task)."""
     model: AnyModel = AnyModel()
     method: AnyMethod = AnyMethod()
     data: AnyData = AnyData()

@@ -125,7 +125,7 @@ def test_the_recipe_trains_resumes_exports_and_generates(footage, tmp_path, call
         "generate", tmp_path / "model", *scores, "-p", "A+CAT", *options, "-o", tmp_path / "after.mp4"
     )
     assert status == 0 and read_clip(tmp_path / "after.mp4").shape == (22, 16, 32, 3), said
-    assert [each.removesuffix("</s>") for each in prompts] == [
+    assert [each.removeprefix("<bos>") for each in prompts] == [
         "a cat aesthetic score: 6.5.",
         "a cat motion score: 2.0.",
     ]

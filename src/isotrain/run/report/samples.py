@@ -15,7 +15,7 @@ _MOST_EVALUATIONS, _MOST_SAMPLES = 8, 12
 _MEDIA = {".wav": "audio/wav", ".mp3": "audio/mpeg", ".mp4": "video/mp4", ".webm": "video/webm"}
 _MEDIA |= {".png": "image/png", ".jpg": "image/jpeg", ".gif": "image/gif"}
 # What a model is given. Where these stay the same, they are shown once.
-_GIVEN = ("file", "audio", "prompt", "reference", "chosen", "rejected")
+_GIVEN = ("file", "audio", "picture", "prompt", "reference", "chosen", "rejected")
 _MARKS = {"[-": "del", "{+": "ins"}
 
 
@@ -74,7 +74,9 @@ def read_samples(folder: RunFolder, best_step: int | None, media_bytes: int) -> 
         newest_first = [(step, lines[step][number]) for step in reversed(lines) if number < len(lines[step])]
         rows = {step: {name: value_of(str(text)) for name, text in line.items()} for step, line in newest_first}
         newest, *others = rows.values()
-        given = {n: v for n, v in newest.items() if n in _GIVEN and all(row.get(n) == v for row in others)}
+        given = {
+            n: v for n, v in newest.items() if n.partition(" ")[0] in _GIVEN and all(row.get(n) == v for row in others)
+        }
         by_step = {step: {n: v for n, v in rows[step].items() if n not in given} for step in reversed(rows)}
         gallery.cards.append(Card(given, by_step))
     return gallery

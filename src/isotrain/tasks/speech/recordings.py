@@ -1,6 +1,5 @@
 """The recordings and transcripts that a source lists, each file checked by decoding it."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,17 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from isotrain.caching import cache_folder, content_key
+from isotrain.caching import content_key
 from isotrain.config.sections import Split
 from isotrain.data.audio import Wave, measure_audio, read_audio, resampled_length
 from isotrain.data.examples import RowCounts
-from isotrain.data.media import Media, named_file, naming, survey
+from isotrain.data.media import Media, named_file, naming, stored_file, survey
 from isotrain.data.media_chats import MediaChats
 from isotrain.data.parts import Part
 from isotrain.data.reading import Reading, require
 from isotrain.data.rows import BadRow, Row, shown
-from isotrain.errors import UserError
-from isotrain.files import atomic_write, unique_partial
 from isotrain.tasks.speech.config import SpeechConfig
 from isotrain.tasks.speech.corpora import speech_layout
 from isotrain.terminal import log
@@ -167,12 +164,4 @@ def _audio_of(row: Row, folder: Path) -> Media:
     content = value.get("bytes")
     if not isinstance(content, bytes):
         return named_file(Row(row.place, {field: value.get("path")}, row.columns), field, folder)
-    digest = hashlib.sha256(content).hexdigest()[:32]
-    path = cache_folder() / "audio" / digest[:2] / digest
-    try:
-        if not path.is_file() or path.read_bytes() != content:
-            with atomic_write(path, unique_partial(path), synced=False) as partial:
-                partial.write_bytes(content)
-    except OSError as error:
-        raise UserError(f"can't write the cache in {cache_folder()} ({error}); ISOTRAIN_CACHE moves it") from None
-    return Media(path, f"{row.place}, field {field!r}")
+    return stored_file(content, "audio", f"{row.place}, field {field!r}")

@@ -1,6 +1,5 @@
 """Training a causal language model on completions, conversations or plain text, by cross-entropy."""
 
-import math
 from collections.abc import Mapping
 
 from isotrain.config.sections import Split
@@ -8,6 +7,7 @@ from isotrain.data.examples import Examples
 from isotrain.errors import UserError
 from isotrain.lm import CausalLM, LanguageConfig, LanguageTask
 from isotrain.lm.schemas import PreferenceRows
+from isotrain.lm.task import cross_entropy_metrics
 
 
 class TextTask(LanguageTask[LanguageConfig, CausalLM]):
@@ -29,6 +29,4 @@ class TextTask(LanguageTask[LanguageConfig, CausalLM]):
         return self.build_language_model()
 
     def metrics(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
-        loss = sums["loss"] / weight
-        perplexity = math.inf if loss > 700 else math.exp(loss)
-        return {"val_loss": loss, "val_perplexity": perplexity, "val_accuracy": sums["correct"] / weight}
+        return cross_entropy_metrics(sums, weight)

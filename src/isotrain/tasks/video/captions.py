@@ -20,6 +20,7 @@ from isotrain.hub.kernels import drop_hub_kernels
 from isotrain.hub.loading import load_pretrained
 from isotrain.hub.location import Location
 from isotrain.memory.usage import free_host_bytes
+from isotrain.terminal import log
 
 _CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 _CLASSES |= {"clip": "CLIPTextModel", "clip_text_model": "CLIPTextModel"}
@@ -84,7 +85,12 @@ class CaptionEncoder(FrozenEncoder):
 
     def tokenize(self, captions: Sequence[str]) -> list[tuple[list[int], bool]]:
         """Each caption's ids, and whether it was shortened."""
-        captions = list(map(self._clean, captions))
+        given, captions = captions, list(map(self._clean, captions))
+        if lost := [pair for pair in zip(given, captions, strict=True) if 2 * len(pair[1]) < len(pair[0].strip())]:
+            log.warning(
+                f"model.captions.clean removes most of {len(lost):,} captions; "
+                f"{lost[0][0][:60]!r} becomes {lost[0][1][:60]!r}."
+            )
         whole = self._tokenizer(captions, verbose=False)["input_ids"]
         return [
             (ids, False)
