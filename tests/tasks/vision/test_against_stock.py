@@ -9,6 +9,7 @@ from transformers import AutoProcessor
 
 import isotrain
 from isotrain.tasks.vision.batch import Packer
+from isotrain.terminal import printable
 from tests.pictures import END, FAMILIES, conversations, load_stock_vision, stock_inputs, stock_loss, text
 from tests.reference import assert_same_gradients
 from tests.running import first_step, lines
@@ -75,7 +76,7 @@ def test_the_probe_notices_wrong_positions_and_masks(family, field, job, monkeyp
 def test_the_export_scores_and_answers_in_stock_transformers_as_it_does_here(family, tuned, job, tmp_path, call):
     settings = f"model.processor={json.dumps(OPTIONS[family])}", f"data.validation={tmp_path}/job/train.jsonl"
     config = job(
-        *tuned, *settings, "train.steps=2", "optimizer.lr=1e-2", "eval={every: 2, samples: 1, max_new_tokens: 5}", family=family
+        *tuned, *settings, "train.steps=2", "optimizer.lr=1e-3", "eval={every: 2, samples: 1, max_new_tokens: 5}", family=family
     )
     summary, rows, export = isotrain.train(config), conversations(tmp_path), tmp_path / "job/run/model"
     base, usual = load_stock_vision(family, config.model.name)
@@ -95,7 +96,7 @@ def test_the_export_scores_and_answers_in_stock_transformers_as_it_does_here(fam
         return processor.decode(ids, skip_special_tokens=True).strip()
 
     [sample] = lines(config.output, "output", "samples.jsonl")
-    assert sample["output"] == stock_answer(rows[0]["messages"][0]["content"], rows[0]["images"])
+    assert "" != sample["output"] == stock_answer(rows[0]["messages"][0]["content"], rows[0]["images"])
     assert "data:image/png;base64" in (tmp_path / "job/run/report.html").read_text()
     files, picture = rows[2]["images"], {"type": "image"}
     generate = isotrain.load_model(export)
@@ -104,6 +105,6 @@ def test_the_export_scores_and_answers_in_stock_transformers_as_it_does_here(fam
     )
     assert generate("the cat", max_new_tokens=5) == stock_answer([text("the cat")], [])
     status, output, _ = call("generate", export, "--image", files[0], "-p", "a<image>mat", "--max-new-tokens", 5)
-    assert status == 0 and len(output) > 1
+    assert (status, output) == (0, printable(stock_answer([text("a"), picture, text("mat")], files)) + "\n")
     with pytest.raises(isotrain.UserError, match="is a picture; give it with --image"):
         generate(files[0])
