@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+from torch.distributed.tensor.placement_types import Shard, _StridedShard
 from torch.nn.utils.rnn import pad_sequence
 
 import isotrain
 from isotrain import UserError
 from isotrain.lm.packed_task import language_models
-from isotrain.parallel.shards import local_tensor
+from isotrain.parallel.shards import can_shard_again, chunk, local_tensor
 from isotrain.parallel.world import join_world
 from tests import reference
 from tests.families import CAUSAL_TYPES, save_tiny
@@ -267,3 +269,14 @@ def test_a_rank_reads_and_holds_only_its_own_part(models, tmp_path):
 def test_what_cannot_work_is_refused_with_the_degrees_that_would(name, layout, processes, message, models, tmp_path):
     with pytest.raises(UserError, match=message):
         isotrain.plan(configure(tmp_path, models(name), *parallel(layout)), processes=processes)
+
+
+def test_uneven_parts_are_sharded_only_where_torch_agrees_on_their_rows(models, tmp_path):
+    for rows, parts, shards in itertools.product([5, 24, 37, 50], [2, 3, 4], [2, 3, 4]):
+        placements, agrees = [_StridedShard(0, split_factor=parts), Shard(0)], True
+        for shard, part in itertools.product(range(shards), range(parts)):
+            [length], _ = _compute_local_shape_and_global_offset([rows], [shards, parts], [shard, part], placements)
+            agrees &= length == len(chunk(chunk(range(rows), parts, part), shards, shard))
+        assert can_shard_again(rows, parts, shards) == agrees, (rows, parts, shards)
+    with pytest.raises(UserError, match=r"parallel\.tensor: 2 doesn't divide the 37 rows of .*among 3 ranks"):
+        isotrain.plan(configure(tmp_path, models("qwen3"), *parallel("tensor=2 zero=3")), processes=6)

@@ -16,6 +16,7 @@ from isotrain.engine import placement
 from isotrain.engine.blocks import BlockRunner
 from isotrain.engine.offload import Offload, OffloadRules
 from isotrain.engine.plan import Plan
+from isotrain.errors import UserError
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.spill import MappedFiles
 from isotrain.parallel.gpus import local_device
@@ -24,7 +25,7 @@ from isotrain.parallel.layout import Layout, SplitAxis
 from isotrain.parallel.mesh import device_mesh, process_group
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.sharding import Sharding, ShardingRules
-from isotrain.parallel.shards import WHOLE, Split, padded_shard_elements, split_slices
+from isotrain.parallel.shards import WHOLE, Split, can_shard_again, padded_shard_elements, split_slices
 from isotrain.parallel.world import World
 from isotrain.randomness.keys import derive, seeded
 from isotrain.task import Task, exported_names
@@ -124,6 +125,21 @@ class Builder(ABC):
             if splits:
                 [axis] = {split.axis for split in splits.values()}
                 self.splits |= dict.fromkeys(names.values(), Split(axis)) | splits
+                self._check_rows(
+                    {name: p for p, name in names.items() if name in splits and splits[name].dim == 0}, axis
+                )
+
+    def _check_rows(self, parameters: dict[str, nn.Parameter], axis: SplitAxis | None) -> None:
+        """Or else checkpoints and exports would put some rows in the wrong place."""
+        assert axis is not None
+        grid = self.layout.weight_axes(axis)
+        for name, parameter in parameters.items():
+            if not can_shard_again(len(parameter), grid[axis], grid["shard"]):
+                raise UserError(
+                    f"parallel.{axis}: {grid[axis]} doesn't divide the {len(parameter)} rows of {name}, and PyTorch "
+                    f"can't shard those uneven parts among {grid['shard']} ranks. Choose a degree that divides them, "
+                    "another number of processes, or parallel.zero=0"
+                )
 
     def choose_quantized(self, unit: Unit) -> list[tuple[str, str]]:
         """An export needs its weights as floats, so those stay."""

@@ -59,6 +59,18 @@ def local_slices(shape: Sequence[int], layout: Layout, split: Split = WHOLE) -> 
     return tuple(slice(each.start, each.stop) for each in _ranges(shape, layout, split, sharded=True))
 
 
+def can_shard_again(rows: int, parts: int, shards: int) -> bool:
+    """Whether a DTensor can describe rows that are split into `parts`, each of which FSDP then shards.
+
+    It takes the shards of one number to be as long as torch would cut their sum. With uneven parts they may not be.
+    """
+    for shard in range(shards):
+        lengths = [len(chunk(chunk(range(rows), parts, part), shards, shard)) for part in range(parts)]
+        if lengths != [len(chunk(range(sum(lengths)), parts, part)) for part in range(parts)]:
+            return False
+    return True
+
+
 def padded_shard_elements(shape: Sequence[int], layout: Layout, split: Split = WHOLE) -> int:
     """The size of the largest shard of this rank's part, to which FSDP pads the others."""
     sizes = list(split_shape(shape, layout, split))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-_PIECE_ELEMENTS = 2**23
+_PIECE_ELEMENTS = 2**21
 
 
 class _Source:

@@ -76,7 +76,12 @@ def test_the_probe_notices_wrong_positions_and_masks(family, field, job, monkeyp
 def test_the_export_scores_and_answers_in_stock_transformers_as_it_does_here(family, tuned, job, tmp_path, call):
     settings = f"model.processor={json.dumps(OPTIONS[family])}", f"data.validation={tmp_path}/job/train.jsonl"
     config = job(
-        *tuned, *settings, "train.steps=2", "optimizer.lr=1e-3", "eval={every: 2, samples: 1, max_new_tokens: 5}", family=family
+        *tuned,
+        *settings,
+        "train.steps=2",
+        "optimizer.lr=1e-3",
+        "eval={every: 2, samples: 1, max_new_tokens: 5}",
+        family=family,
     )
     summary, rows, export = isotrain.train(config), conversations(tmp_path), tmp_path / "job/run/model"
     base, usual = load_stock_vision(family, config.model.name)
