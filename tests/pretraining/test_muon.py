@@ -1,7 +1,6 @@
 """Muon, against torch's own, and on every layout."""
 
 import itertools
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -148,8 +147,8 @@ def test_the_same_losses_on_every_layout(size, models, tmp_path):
             ("qwen3_moe", "tensor=2"),
             ("qwen3", f"tensor=2 hybrid={size // 2}"),
         ]
-    if size == 6:  # the usual width of 37 is refused in tensor groups of 2 with 3 shards
-        models = partial(models, intermediate_size=38)
+    if size == 6:  # an MLP of 37 is refused in tensor groups of 2 with 3 shards
+        cases = [("olmo2" if name == "qwen3" else name, *rest) for name, *rest in cases]
     assert_like_one_process(size, cases, models, tmp_path)
 
 

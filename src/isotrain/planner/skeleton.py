@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +23,7 @@ from isotrain.weights.quantized import parameter_count, quantize_weight
 from isotrain.weights.units import Unit, unit_parameters
 
 # The tokens of an expert group's busiest rank, against an even share. Routers are never even.
-_BUSIEST_LOAD = 1.5
+_BUSIEST_LOAD = 2
 
 
 class UnitBytes(NamedTuple):
@@ -166,7 +165,7 @@ class _LoneGroup(SequenceGroup):
 
     def exchange_counts(self, counts: Tensor, total: int) -> tuple[Tensor, list[int], list[int]]:
         sizes = list(map(len, self.shares(total)))
-        return counts, sizes, [math.ceil(_BUSIEST_LOAD * size) for size in sizes]
+        return counts, sizes, [_BUSIEST_LOAD * size for size in sizes]
 
 
 class _Resized(torch.autograd.Function):
