@@ -50,6 +50,7 @@ class Builder(ABC):
         self.task, self.config, self.rules = task, config, rules
         #: By name, for each parameter that is in an FSDP unit with split weights.
         self.splits: dict[str, Split] = {}
+        self._split_rows: dict[tuple[SplitAxis, int], str] = {}
         #: The names that quantised weights had, and those of their codes and scales.
         self.quantized_names: set[str] = set()
 
@@ -125,19 +126,19 @@ class Builder(ABC):
             if splits:
                 [axis] = {split.axis for split in splits.values()}
                 self.splits |= dict.fromkeys(names.values(), Split(axis)) | splits
-                self._check_rows(
-                    {name: p for p, name in names.items() if name in splits and splits[name].dim == 0}, axis
-                )
+                for parameter, name in names.items():
+                    if axis is not None and self.splits[name].dim == 0:
+                        self._split_rows.setdefault((axis, len(parameter)), name)
+        self.check_shards(self.rules.layout)
 
-    def _check_rows(self, parameters: dict[str, nn.Parameter], axis: SplitAxis | None) -> None:
+    def check_shards(self, layout: Layout) -> None:
         """Or else checkpoints and exports would put some rows in the wrong place."""
-        assert axis is not None
-        grid = self.layout.weight_axes(axis)
-        for name, parameter in parameters.items():
-            if not can_shard_again(len(parameter), grid[axis], grid["shard"]):
+        for (axis, rows), name in self._split_rows.items():
+            grid = layout.weight_axes(axis)
+            if not can_shard_again(rows, grid[axis], grid["shard"]):
                 raise UserError(
-                    f"parallel.{axis}: {grid[axis]} doesn't divide the {len(parameter)} rows of {name}, and PyTorch "
-                    f"can't shard those uneven parts among {grid['shard']} ranks. Choose a degree that divides them, "
+                    f"parallel.{axis}: {grid[axis]} doesn't divide the {rows} rows of {name}, and PyTorch can't "
+                    f"shard those uneven parts among {grid['shard']} ranks. Choose a degree that divides them, "
                     "another number of processes, or parallel.zero=0"
                 )
 

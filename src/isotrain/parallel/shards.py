@@ -64,7 +64,7 @@ def can_shard_again(rows: int, parts: int, shards: int) -> bool:
 
     It takes the shards of one number to be as long as torch would cut their sum. With uneven parts they may not be.
     """
-    for shard in range(shards):
+    for shard in range(shards) if rows % parts else []:
         lengths = [len(chunk(chunk(range(rows), parts, part), shards, shard)) for part in range(parts)]
         if lengths != [len(chunk(range(sum(lengths)), parts, part)) for part in range(parts)]:
             return False

@@ -119,7 +119,7 @@ class _Screening:
         base = self._base.skeleton
         if max(degrees.values()) == 1:
             return base
-        layout = replace(base.rules.layout, sequence=1, **degrees)
+        layout = replace(base.rules.layout, sequence=1, shards=1, **degrees)
         return Skeleton(self._base.task, base.config, replace(base.rules, layout=layout))
 
     def _layouts(self) -> dict[Layout, Parallel]:
@@ -128,7 +128,9 @@ class _Screening:
             parallel = self._asked.replace(**dict(zip(self._options, values, strict=True)))
             with suppress(UserError):
                 check_layout(parallel, machine.processes, machine.per_host)
-                layouts.setdefault(Layout.of(parallel, machine.processes, machine.per_host), parallel)
+                layout = Layout.of(parallel, machine.processes, machine.per_host)
+                self._skeleton.check_shards(layout)
+                layouts.setdefault(layout, parallel)
         return {layout: parallel for layout, parallel in layouts.items() if self._is_sensible(layout)}
 
     def candidates(self) -> list[Candidate]:
