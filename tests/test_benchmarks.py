@@ -42,6 +42,7 @@ RUNS = {
 }
 #: Even at a tiny size, these start so many processes that their imports take a minute.
 MANY_PROCESSES = "large_models.py", "sharded_memory.py", "qlora_learning.py", "preparing.py", "large_corpus.py"
+WIDE = *MANY_PROCESSES, "muon.py", "vision.py"
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def inputs(tmp_path_factory):
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 @pytest.mark.parametrize(
     "line",
-    [pytest.param(line, marks=[pytest.mark.slow] if line.startswith(MANY_PROCESSES) else []) for line in RUNS],
+    [pytest.param(line, marks=[pytest.mark.slow] if line.startswith(WIDE) else []) for line in RUNS],
     ids=lambda line: line.replace(SPEED, "speed.py")[:30],
 )
 def test_a_script_runs(line, inputs):

@@ -137,6 +137,7 @@ def test_only_a_pretrained_video_model_generates_from_its_config(tiny, tmp_path)
             isotrain.load_model(name, overrides)
 
 
+@pytest.mark.slow
 def test_plan_at_full_size_needs_only_the_configs(footage, tmp_path):
     t5 = {"model_type": "t5", "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "d_kv": 64}
     shutil.copytree(footage[1], tmp_path / "t5", ignore=shutil.ignore_patterns("*.safetensors"))
