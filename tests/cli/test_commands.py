@@ -84,7 +84,7 @@ def test_a_terminal_gets_a_progress_bar(job):
         ("model.name=./no/such/model", "model.name: no such folder"),
         ("model.name=.", "model.name: can't load a model"),
         ("model.name=null", "model.name: required"),
-        ("task=vision", "task: expected text"),
+        ("task=painting", "task: expected text"),
     ],
 )
 def test_bad_input_exits_with_2_and_one_message(override, message, job, tmp_path, call):

@@ -142,7 +142,8 @@ def test_the_choice_is_recorded_reused_and_changes_nothing(job, fixed_base, monk
     free = job("text", "train.steps=4", name="free")
     isotrain.train(free)
     parts = plan(free).facts["breakdown"]
-    monkeypatch.setattr(planning, "_MARGIN", 0)
+    monkeypatch.setattr(planning, "MARGIN", 0)
+    monkeypatch.setattr("isotrain.planner.estimates.MARGIN", 0)
     config = job(
         "text",
         "train.steps=4",

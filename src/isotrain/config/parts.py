@@ -179,7 +179,7 @@ class MediaData(TableData):
     folder: Annotated[PathName | None, Trait.MAY_CHANGE_ON_RESUME] = None
     """The folder that the paths of media files are relative to. Default: the table's folder."""
     max_broken: Annotated[Natural | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """How many unusable media files of a split may be skipped. Default: none, or for video 10."""
+    """How many unusable media files of a split may be skipped. Default: 0 recordings or pictures, or 10 clips."""
 
 
 class DecodingEval(Eval):

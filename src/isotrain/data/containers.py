@@ -1,4 +1,4 @@
-"""Opens users' sound and video files with PyAV."""
+"""Opens users' media files with PyAV."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
