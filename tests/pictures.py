@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -90,6 +91,7 @@ def _parts(family):
 
 
 def save_vision_model(family, folder):
+    pytest.importorskip("transformers", minversion="5.27")
     special = {
         "eos_token": "<eos>",
         "pad_token": "<eos>",

@@ -49,7 +49,6 @@ WIDE = *MANY_PROCESSES, "muon.py", "vision.py"
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     save_model("llama", folder / "language", max_position_embeddings=2048)
-    save_vision_model("idefics3", folder / "vision")
     save_text_encoder("t5", folder / "t5")
     (folder / "text/summaries").mkdir(parents=True)
     rows = [{"prompt": row["prompt"], "label": row["completion"]} for row in make_rows(100)]
@@ -72,6 +71,8 @@ def inputs(tmp_path_factory):
 )
 def test_a_script_runs(line, inputs):
     script, *arguments = shlex.split(line)
+    if script == "vision.py":
+        save_vision_model("idefics3", inputs / "vision")
     command, environment = [sys.executable, BENCHMARKS / script, *arguments], {"BENCHMARK_TINY": str(inputs)}
     result = subprocess.run(command, cwd=inputs, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0 and re.search(RUNS[line], result.stdout), result.stdout + result.stderr

@@ -10,10 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
 import isotrain
 from isotrain.data.media import Broken
 from isotrain.data.pictures import read_picture
+from isotrain.lm.tokenizing import RowTokenizer
+from isotrain.tasks.vision.conversations import question
+from isotrain.tasks.vision.tokenizing import PictureTokenizer
 from tests.pictures import text, write_picture
 from tests.running import job_file, task_of
 
@@ -124,6 +129,23 @@ def test_nothing_of_a_row_is_ignored_in_silence(job, tmp_path):
         read(job(rows=[{"image": files[0], "text": "What is it?", "answer": "a cat"}]))
 
 
+def test_the_first_word_after_an_added_bos_begins_as_the_tokenizer_begins_it():
+    """Llama's tokenizer puts a space before a text, but not after a BOS that is written in it."""
+    backend = Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "▁a": 2, "a": 3, "?": 4}, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    template = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+    prompt = PictureTokenizer(RowTokenizer(tokenizer, 5), "<image>", 9).prompt(question("a", []).row, [])
+    assert (
+        prompt.tokens.ids.tolist()
+        == tokenizer("a")["input_ids"]
+        != tokenizer("<s>a", add_special_tokens=False)["input_ids"]
+    )
+
+
 def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
     upright = Image.open(write_picture(tmp_path / "upright.png"))
     exif = Image.Exif()
@@ -149,6 +171,13 @@ def test_bad_settings_are_named(job, tiny):
     ]:
         with pytest.raises(isotrain.UserError, match=message):
             task_of(job(setting))
+
+
+def test_a_model_that_would_ignore_cached_features_is_refused(job, monkeypatch):
+    config = job(family="llava")
+    monkeypatch.setattr("transformers.LlavaForConditionalGeneration.forward", lambda self, **kwargs: None)
+    with pytest.raises(isotrain.UserError, match="vision needs a later transformers"):
+        task_of(config)
 
 
 def test_preview_shows_the_pictures(job, call):

@@ -1,6 +1,9 @@
 """The families of vision-language models, and how each differs in what its language model gets."""
 
+import inspect
 from typing import Any, NamedTuple
+
+import transformers
 
 from isotrain.errors import UserError
 
@@ -29,6 +32,10 @@ def family_of(architecture: Any) -> Family:
         raise UserError(
             f"model.name: task vision takes models of the types {', '.join(_FAMILIES)}, not {architecture.model_type}"
         )
+    # An older model would take this argument with any others, and ignore the pictures.
+    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(architecture)]
+    if "mm_encoder_outputs" not in inspect.signature(model_class.forward).parameters:
+        raise UserError(f"task: vision needs a later transformers than {transformers.__version__}, such as 5.27")
     return _FAMILIES[architecture.model_type]
 
 

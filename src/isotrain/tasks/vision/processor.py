@@ -36,8 +36,6 @@ class PictureProcessor:
     def __init__(self, location: Location, architecture: Any, options: Mapping[str, Any]) -> None:
         self._feature_token: int = architecture.image_token_id
         self._stock, self._options = _load(location, architecture, {}), options
-        if not hasattr(self._stock, "replace_image_token"):
-            raise UserError(f"task: vision needs transformers 5.27 or later, and this is {transformers.__version__}")
         if options:
             self._check_names(options)
             self._stock = _load(location, architecture, options)
