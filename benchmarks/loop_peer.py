@@ -1,4 +1,4 @@
-"""A plain eager loop over STDiT3, or over a speech LLM with cached, unpadded features.
+"""A plain loop over STDiT3, or over a speech LLM with cached, unpadded features.
 
 So that the losses can be compared, isotrain supplies the starting weights and each step's inputs. That isn't timed.
 """
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import torch
-from measure import tune_peer
+from measure import compile_blocks, tune_peer
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
@@ -71,6 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--micro", type=int, required=True)
+    parser.add_argument("--compile-blocks", action="store_true")
     options = parser.parse_args()
 
     config = isotrain.load_config(options.work)
@@ -86,6 +87,11 @@ def main() -> None:
     del engine, task
     gc.collect()
 
+    if options.compile_blocks and config.task == "video":
+        for block in [*model.network.spatial_blocks, *model.network.temporal_blocks]:
+            block.compile()
+    elif options.compile_blocks:
+        compile_blocks(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, config.optimizer.lr, weight_decay=0, fused=True)
     with Path(config.output, "metrics.jsonl").open("w") as result:

@@ -47,6 +47,18 @@ def tune_peer() -> None:
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"
 
 
+def compile_blocks(model) -> None:
+    """Each block alone, and the loss. That takes a tenth as long as the whole model."""
+    import torch
+    from transformers import GenerationMixin, GradientCheckpointingLayer
+
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.compile(dynamic=True)
+        elif isinstance(module, GenerationMixin):
+            module.loss_function = torch.compile(module.loss_function, dynamic=True)
+
+
 @dataclass
 class Result:
     """The first step pays for warming up and compiling, so speeds leave it out."""

@@ -1,7 +1,8 @@
-"""isotrain's defaults against each peer's best settings, in fp32. Run nothing else meanwhile.
+"""isotrain's defaults against each peer at its best settings, in fp32. Run nothing else meanwhile.
 
-For each case, every peer setting gets a short run. The fastest then takes turns with isotrain, and has one more short
-run with isotrain's allocator settings and matrix library. All are configured for 200 steps, and timed from the third.
+Every peer has isotrain's allocator settings and matrix library. A search finds its best micro-batch size, and then
+tries compilation and the other peers at that size. The winner takes turns with isotrain. All are configured for 200
+steps, and timed from the third.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
 from measure import LOSS_TOLERANCE, MODEL, ONEDNN, OUR_ALLOCATOR, T5, sized
 from race import ON_GPU, Runner, race
@@ -28,7 +29,9 @@ NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 class Case:
     #: The config, which the peers read too.
     work: dict
-    peers: list[str]
+    #: The peer whose micro-batch size is searched, and the others that are tried at the best size.
+    peer: str
+    others: list[str]
     launch: list[str] = field(default_factory=list)
     has_dropout: bool = False
 
@@ -43,44 +46,47 @@ def cases(data: Path, scratch: Path) -> dict[str, Case]:
             "optimizer": {"lr": 1e-4, "schedule": "constant", "clip": 1.0},
         }
 
-    def micro(peer: str, *sizes: int) -> list[str]:
-        return [f"{peer} --micro {size}" for size in sizes]
-
     smol, summaries = {"name": MODEL}, "text/summaries/train.jsonl"
-    trainer = [*micro("trainer", 1, 2, 4), *micro("trainer --compile", 1, 2), *micro("trainer --compile-blocks", 1, 2)]
-    trl = [*micro("trl", 1, 2), "trl --padding-free --micro 4"]
+    text_peers = ["trainer --compile-blocks", "trl", "trl --compile-blocks"]
     adapter = {"lora": {"adapter": str(scratch / "adapter")}}
     small_buckets = 'deepspeed --zero 2 --zero-options {"reduce_bucket_size":2e7,"contiguous_gradients":false}'
     stdit3 = {"name": sized("STDiT3-S/2", "STDiT3-T/2"), "text_encoder": T5, "diffusion": {"caption_drop": 0}}
     return {
-        "summaries": Case(work(smol, summaries), trainer + trl + micro("deepspeed --zero 0", 1, 2)),
-        "lora": Case(work(smol | adapter, summaries), trainer + trl),
-        "qlora": Case(work(smol | adapter | {"quantize": "nf4"}, summaries), trainer + trl),
-        "gpt2": Case(work({"name": "openai-community/gpt2"}, summaries), trainer, has_dropout=True),
+        "summaries": Case(
+            work(smol, summaries), "trainer", [*text_peers, "trainer --compile", "trl --padding-free", "deepspeed"]
+        ),
+        "lora": Case(work(smol | adapter, summaries), "trainer", text_peers),
+        "qlora": Case(work(smol | adapter | {"quantize": "nf4"}, summaries), "trainer", ["trl"]),
+        "prefix": Case(work(smol, str(scratch / "prefix.jsonl")), "trainer", text_peers),
+        "gpt2": Case(work({"name": "openai-community/gpt2"}, summaries), "trainer", text_peers, has_dropout=True),
         "blocks": Case(
             work(smol, "text/plain/tinyshakespeare.txt", 2, max_length=512),
-            [each for each in trainer if not each.endswith("4")],
+            "trainer",
+            [*text_peers, "trainer --compile"],
         ),
         "stage2": Case(
             work(smol, summaries) | {"parallel": {"zero": 2}},
-            [*micro("deepspeed --zero 2", 1, 2), *micro(small_buckets, 2, 4)],
+            small_buckets,
+            ["deepspeed --zero 2", f"{small_buckets} --compile-blocks"],
             ["--nproc", "2"],
         ),
-        "stage3": Case(
-            work(smol, summaries) | {"parallel": {"zero": 3}}, micro("deepspeed --zero 3", 1, 2, 4), ["--nproc", "2"]
-        ),
+        "stage3": Case(work(smol, summaries) | {"parallel": {"zero": 3}}, "deepspeed --zero 3", [], ["--nproc", "2"]),
         "stdit3": Case(
-            work(stdit3, {"shapes": 64}, 4, "video", buckets=[{"size": "32x32", "frames": 4}]), micro("loop", 1, 2, 4)
+            work(stdit3, {"shapes": 64}, 4, "video", buckets=[{"size": "32x32", "frames": 4}]),
+            "loop",
+            ["loop --compile-blocks"],
         ),
         "speech": Case(
             work(smol | {"encoder": "openai/whisper-tiny"}, "speech/sentences/train.jsonl", task="speech"),
-            micro("loop", 1, 2, 4, 8),
+            "loop",
+            ["loop --compile-blocks"],
         ),
         "whisper": Case(
             work({"name": "openai/whisper-tiny"}, "speech/digits/train.jsonl", 4, "speech")
             # At 1e-4 without a warm-up, even our own layouts drift apart by 7e-4 in step 2.
             | {"optimizer": {"lr": 1e-5, "schedule": "constant", "clip": 1.0}},
-            [*micro("whisper", 1, 2, 4), "whisper --compile --micro 1"],
+            "whisper",
+            ["whisper --compile-blocks"],
         ),
     }
 
@@ -94,9 +100,25 @@ def write_adapter(folder: Path) -> None:
     get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), settings).save_pretrained(folder)
 
 
-def runner(case: Case, python: str, peer: str | None = None, environment: dict | None = None) -> Runner:
+def write_shared_prefix(path: Path, data: Path) -> None:
+    """Short turns of a play, each after the same system prompt of 500 tokens."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    play = (data / "text/plain/tinyshakespeare.txt").read_text()
+    system = tokenizer.decode(tokenizer(play[:5000]).input_ids[:500])
+    turns = [turn for turn in play[5000:].split("\n\n") if 40 < len(turn) < 200]
+    with path.open("w") as file:
+        for question, answer in zip(turns[::2], turns[1::2], strict=False):
+            row = {"prompt": f"System: {system}\nUser: {question}\nAssistant:", "label": f" {answer}"}
+            print(json.dumps(row), file=file)
+
+
+def runner(case: Case, python: str, peer: str | None = None) -> Runner:
     """Of isotrain, unless `peer` gives a peer's settings."""
-    environment, here = dict(environment or {}), Path(__file__).parent
+    environment, here = {}, Path(__file__).parent
+    if peer is not None:
+        environment = OUR_ALLOCATOR | ({ONEDNN: "1"} if onednn_is_faster() else {})
     command = [sys.executable, "-m", "isotrain", "train", *case.launch]
     if peer is not None and peer.startswith(("loop", "whisper")):
         command = [sys.executable, str(here / f"{peer.split()[0]}_peer.py"), *peer.split()[1:]]
@@ -123,15 +145,27 @@ def yield_of(peer: Runner, first: int, steps: int) -> float:
     return peer.total("tokens", timed) / peer.seconds(timed) / rate
 
 
-def search(case: Case, python: str, candidates: Sequence[str], steps: int) -> str:
+def search(case: Case, python: str, candidates: Sequence[str] | None, steps: int) -> str:
+    """The fastest of these `candidates`, or of the case's own."""
     speeds = {}
-    for settings in candidates:
+
+    def attempt(settings: str) -> float:
         first = 1 + ("--compile" in settings.split())  # a whole model compiles again at its second length
         try:
             speeds[settings] = yield_of(runner(case, python, settings), first, steps)
-            print(f"{settings}: {speeds[settings] * 1e11:.0f} tokens/s for each 100 GFLOP/s", file=sys.stderr)
+            print(f"{settings}: {speeds[settings] * 1e11:.1f} tokens/s for each 100 GFLOP/s", file=sys.stderr)
         except RuntimeError as error:
             print(f"{settings} failed: {error}", file=sys.stderr)
+        return speeds.get(settings, 0)
+
+    if candidates is None:
+        size, speed = 1, attempt(f"{case.peer} --micro 1")
+        largest = case.work["train"]["batch_size"] // (2 if case.launch else 1)
+        while 2 * size <= largest and (doubled := attempt(f"{case.peer} --micro {2 * size}")) > speed:
+            size, speed = 2 * size, doubled
+        candidates = [f"{other} --micro {size}" for other in case.others]
+    for settings in candidates:
+        attempt(settings)
     return max(speeds, key=speeds.get)
 
 
@@ -149,34 +183,25 @@ def gap_without_dropout(case: Case, python: str, best: str) -> float:
         return loss_gap(ours, theirs, 2)
 
 
-def spread(values: Sequence[float], form: str) -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
-def compare(case: Case, python: str, best: str, rounds: int, steps: int) -> Iterator[str]:
-    """The cells of its row."""
-    timed = [range(WARM_UP + n * steps, WARM_UP + (n + 1) * steps) for n in range(rounds)]
+def compare(case: Case, python: str, best: str, steps: int) -> Iterator[str]:
+    """The cells of its row. The ratio is that of the total times, and its range that of the single steps."""
+    timed = range(WARM_UP, WARM_UP + steps)
     with runner(case, python) as ours, runner(case, python, best) as theirs:
         for side in (sides := [ours, theirs]):
             side.run(WARM_UP)
-        limits = [mean(race(sides, each.stop)) for each in timed]
+        limit = mean(rate for step in timed for rate in race(sides, step + 1))
         peaks = [side.peak_bytes() / 2**30 for side in sides]
-    tuning = OUR_ALLOCATOR | ({ONEDNN: "1"} if onednn_is_faster() else {})
-    tuned = yield_of(runner(case, python, best, tuning), WARM_UP, steps)
-    gap = gap_without_dropout(case, python, best) if case.has_dropout else loss_gap(ours, theirs, timed[-1].stop)
-    if gap > LOSS_TOLERANCE:
-        sys.exit(f"{best} is {gap:.0e} from isotrain's losses, so the speeds can't be compared")
+    gap = gap_without_dropout(case, python, best) if case.has_dropout else loss_gap(ours, theirs, timed.stop)
+    ratios = [theirs.seconds(range(step, step + 1)) / ours.seconds(range(step, step + 1)) for step in timed]
+    rate = ours.total("flops", timed) / ours.seconds(timed) / (2 if ON_GPU and case.launch else 1)
     yield best
-    speeds = [ours.total("tokens", each) / ours.seconds(each) for each in timed]
-    yield f"{median(speeds):.0f}"
-    yield spread([theirs.seconds(each) / ours.seconds(each) for each in timed], ".2f")
-    yield f"{speeds[0] / limits[0] / tuned:.2f}"
-    rates = [ours.total("flops", each) / ours.seconds(each) / (2 if ON_GPU and case.launch else 1) for each in timed]
-    yield spread([rate / limit for rate, limit in zip(rates, limits, strict=True)], ".0%")
-    yield f"{median(limits) / 1e9:.0f}"
-    yield ", ".join(f"{side.ends[0] - side.steps[0]['seconds']:.1f}" for side in sides)
-    yield ", ".join(f"{side.steps[0]['seconds'] + side.seconds(range(1, WARM_UP)):.0f}" for side in sides)
-    yield f"{peaks[0]:.1f}, {peaks[1]:.1f} | {gap:.0e}"
+    yield f"{ours.total('tokens', timed) / ours.seconds(timed):.0f}"
+    yield f"{theirs.seconds(timed) / ours.seconds(timed):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    yield f"{rate / limit:.0%}"
+    yield f"{limit / 1e9:.0f}"
+    yield from (f"{side.ends[0] - side.steps[0]['seconds']:.1f}" for side in sides)
+    yield from (f"{peak:.1f}" for peak in peaks)
+    yield f"{gap:.0e}" + (", which is too large to compare the speeds" if gap > LOSS_TOLERANCE else "")
 
 
 def main() -> None:
@@ -188,11 +213,11 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=cases(Path(), Path()))
     parser.add_argument("--settings", nargs="+", help="the peer settings to search, in place of each case's own")
     parser.add_argument("--search-only", action="store_true")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=20 if ON_GPU else 1, help="in a round")
+    parser.add_argument("--search-steps", type=int, default=20 if ON_GPU else 2, help="timed for each setting")
+    parser.add_argument("--steps", type=int, default=60 if ON_GPU else 10, help="timed for the ratio")
     options = parser.parse_args()
-    columns = ["Case", "The best peer", "tokens/s", "Ratio", "Tuned as ours", "Of the limit", "GFLOP/s"]
-    columns += ["Start-up, s", "Steps 1 and 2, s", "GiB", "Loss gap"]
+    columns = ["Case", "The best peer", "tokens/s", "Ratio", "Of the matrix rate", "That rate, GFLOP/s"]
+    columns += ["Start-up, s", "The peer's", "GiB", "The peer's", "Loss gap"]
     print(f"| {' | '.join(columns)} |\n|---|---|{'--:|' * (len(columns) - 2)}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name, case in cases(options.data.absolute(), Path(scratch)).items():
@@ -200,10 +225,13 @@ def main() -> None:
                 continue
             if "lora" in name:
                 write_adapter(Path(scratch, "adapter"))
-            candidates = options.settings or case.peers
-            searches = len(candidates) > 1 or options.search_only
-            best = search(case, options.peers, candidates, options.steps) if searches else candidates[0]
-            cells = [best] if options.search_only else compare(case, options.peers, best, options.rounds, options.steps)
+            if name == "prefix":
+                write_shared_prefix(Path(scratch, "prefix.jsonl"), options.data)
+            if options.settings and len(options.settings) == 1 and not options.search_only:
+                [best] = options.settings
+            else:
+                best = search(case, options.peers, options.settings, options.search_steps)
+            cells = [best] if options.search_only else compare(case, options.peers, best, options.steps)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from measure import tune_peer
+from measure import compile_blocks, tune_peer
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
-    GradientCheckpointingLayer,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -168,7 +167,7 @@ def main() -> None:
     parser.add_argument("--zero", type=int, default=0)
     parser.add_argument("--zero-options", default="{}")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--compile-blocks", action="store_true", help="each alone, which takes a tenth as long")
+    parser.add_argument("--compile-blocks", action="store_true")
     parser.add_argument("--padding-free", action="store_true")
     options = parser.parse_args()
 
@@ -187,9 +186,7 @@ def main() -> None:
 
         model = PeftModel.from_pretrained(model, work["model"]["lora"]["adapter"], is_trainable=True)
     if options.compile_blocks:
-        for block in model.modules():
-            if isinstance(block, GradientCheckpointingLayer):
-                block.compile(dynamic=True)
+        compile_blocks(model)
     samples = read_samples(work, tokenizer)
     validation = read_samples(work, tokenizer, "validation") if "validation" in work["data"] else []
     log_validation_loss(model, validation, options.output)

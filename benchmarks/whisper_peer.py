@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from measure import tune_peer
+from measure import compile_blocks, tune_peer
 from text_peer import PREPARED_STEPS, Clock, trainer_arguments
 from transformers.models.whisper.modeling_whisper import shift_tokens_right
 
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--micro", type=int, required=True)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile-blocks", action="store_true")
     options = parser.parse_args()
     work = json.loads(options.work.read_text())
     vars(options).update(work["train"] | work["optimizer"], output=Path(work["output"]))
@@ -33,6 +34,8 @@ def main() -> None:
     processor.tokenizer.set_prefix_tokens("en", "transcribe")
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
     model.model.encoder.embed_positions.requires_grad_(False)
+    if options.compile_blocks:
+        compile_blocks(model)
     samples = []
     for row in map(json.loads, manifest.read_text().splitlines()[: PREPARED_STEPS * options.batch_size]):
         mel = processor(read_audio(manifest.parent / row["source"], 16000), sampling_rate=16000, return_tensors="pt")

@@ -16,7 +16,7 @@ from tests.tasks.post_training.plain import make_pairs
 from tests.tiny import make_rows, save_model, write_jsonl
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-SPEED = f"speed.py . --peers {sys.executable} --rounds 1"
+SPEED = f"speed.py . --peers {sys.executable} --steps 1 --search-steps 1"
 #: Each command, and what it must print.
 RUNS = {
     "saving.py": r"\| trainer \| \d.*\n\| isotrain \| \d",

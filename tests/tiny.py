@@ -100,6 +100,13 @@ def make_rows(count, seed=0):
     ]
 
 
+def with_system_prompts(rows):
+    """Two long prefixes that begin alike, and a row in five without any."""
+    first = sentence(random.Random(7), 55)
+    prefixes = [first, first, " ".join(first.split()[:40]) + " river" * 9, first, ""]
+    return [row | {"prompt": f"{prefixes[n % 5]} {row['prompt']}"} for n, row in enumerate(rows)]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)

@@ -15,7 +15,7 @@ from tests.sounds import configure_speech, save_encoder, save_whisper, write_rec
 from tests.tasks.post_training.jobs import job
 from tests.tasks.post_training.plain import make_pairs
 from tests.tasks.rl.jobs import VARIETY, make_prompts, rl_job, save_reward_model
-from tests.tiny import DROPOUT, make_rows
+from tests.tiny import DROPOUT, make_rows, with_system_prompts
 
 TASKS = ["gpt2", "speech", "whisper", "stdit3", "wan"]
 #: Further models of those tasks.
@@ -34,6 +34,7 @@ MODELS = [
     "opensora",
     "vision",
     "tower",
+    "prefix",
 ]
 SAMPLING = ["grpo", "rloo"]
 MODELS += ["dpo", "ipo", "kto", "reward", "distill", *SAMPLING]
@@ -65,6 +66,10 @@ class Jobs:
 
     def _llama(self, folder):
         return self._text(folder, self._tiny("mistral"))  # grouped heads and a window, for the variable-length kernel
+
+    def _prefix(self, folder):
+        rows, validation = with_system_prompts(make_rows(11)), with_system_prompts(make_rows(3, 1))
+        return configure(folder, self._tiny("qwen2"), "train.batch_size=5", rows=rows, validation=validation)
 
     def _lora(self, folder):
         return self._text(folder, self._tiny("qwen3"), "model.lora={rank: 3, dropout: 0.2}", "model.new_tokens=[<a>]")

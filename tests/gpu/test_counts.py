@@ -82,6 +82,11 @@ def launches(tiny, tmp_path_factory):
     return launches
 
 
+def test_the_launches_of_a_llama(launches):
+    """With its layers as transformers has them, it takes over 4,500."""
+    assert launches("llama", 32, num_hidden_layers=30, head_dim=8) <= 4567 // 2
+
+
 def test_the_launches_of_gpt2_with_dropout(launches):
     """These bounds hold without Triton, whose kernels take fewer still."""
     assert launches("gpt2", 32, n_layer=12, **DROPOUT["gpt2"]) <= 3 * launches("gpt2", 32, n_layer=12)
@@ -90,7 +95,7 @@ def test_the_launches_of_gpt2_with_dropout(launches):
 def test_the_launches_of_lora_with_dropout(launches):
     sizes = {"num_hidden_layers": 30, "head_dim": 8}
     counts = [launches("llama", 32, f"model.lora={{rank: 3, dropout: {p}}}", **sizes) for p in (0.05, 0)]
-    assert counts[0] <= 1.7 * counts[1]
+    assert counts[0] - counts[1] <= 24.5 * 7 * 30  # for each adapted layer
 
 
 @pytest.mark.parametrize(("family", "gpu"), [("gemma2", "H100"), ("llama", "T4")])

@@ -98,7 +98,9 @@ def _histc(values, bins=100, min=0, max=0):
 
 
 def _addmm_in_another_type(total, left, right, out_dtype, *, beta=1, alpha=1, out):
-    return torch.addmm(total, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
+    """One kernel on a GPU, which reads the 16-bit matrices as they are."""
+    left, right = (torch.ops.sim.device(each.to(out_dtype)) for each in _on_host(left, right))
+    return torch.addmm(total, left, right, beta=beta, alpha=alpha, out=out)
 
 
 def _softmax(operator, x, dim, half_to_float):
@@ -123,10 +125,26 @@ def _depthwise_convolution(x, weight, kernel_size, bias, stride, padding, dilati
 
 
 def _rms_norm(x, shape, weight=None, eps=None):
-    """A CUDA build of torch has a backward kernel for it, and none for a CPU."""
-    exact, dims = x.float(), tuple(range(-len(shape), 0))
-    exact = exact * torch.rsqrt(exact.square().mean(dims, keepdim=True) + (eps or torch.finfo(torch.float32).eps))
-    return (exact if weight is None else exact * weight).to(x.dtype)
+    return aten._fused_rms_norm(x, shape, weight, eps or torch.finfo(torch.float32).eps)[0]
+
+
+def _fused_rms_norm(x, shape, weight, eps):
+    """A CUDA build of torch has a kernel for it and two for its backward pass. A CPU build has none."""
+    x, *weight = _on_host(x, *([] if weight is None else [weight]))
+    inverse = torch.rsqrt(x.float().square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
+    output = x * inverse * (weight[0] if weight else 1)
+    return torch.ops.sim.device(output.to(x.dtype).contiguous()), torch.ops.sim.device(inverse)
+
+
+def _fused_rms_norm_backward(grad, x, shape, inverse, weight, wanted):
+    grad, x, inverse, *weight = _on_host(grad, x, inverse, *([] if weight is None else [weight]))
+    normed, scaled = x * inverse, grad.float() * (weight[0] if weight else 1)
+    x_grad = (scaled - normed * (scaled * normed).mean(tuple(range(-len(shape), 0)), keepdim=True)) * inverse
+    weight_grad = None
+    if wanted[1]:
+        library.sim_count_launch()
+        weight_grad = torch.ops.sim.device((grad * normed).reshape(-1, *shape).sum(0).to(weight[0].dtype))
+    return torch.ops.sim.device(x_grad.to(x.dtype).contiguous()), weight_grad
 
 
 def _counted(kernel):
@@ -149,6 +167,8 @@ def install():
         _library.impl("_grouped_mm", _counted(_grouped_mm), "CUDA")
         _library.impl("_conv_depthwise2d", _counted(_depthwise_convolution), "CUDA")
         _library.impl("rms_norm", _rms_norm, "AutogradCUDA")
+        _library.impl("_fused_rms_norm", _counted(_fused_rms_norm), "CUDA")
+        _library.impl("_fused_rms_norm_backward", _counted(_fused_rms_norm_backward), "CUDA")
         _library.impl("histc", _counted(_histc), "CUDA")
         _library.impl("addmm.dtype_out", _addmm_in_another_type, "CUDA")
         _library.impl("record_stream", lambda tensor, stream: None, "CUDA")

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.cpu.onednn import is_amd
+from isotrain.kernels.fusing import FusedForward
 
 _MOST_ROWS = 64
 
@@ -20,16 +21,18 @@ _MOST_ROWS = 64
 @contextmanager
 def few_row_matmuls(network: nn.Module, device: torch.device) -> Iterator[None]:
     suits = device.type == "cpu" and is_amd() and torch.get_num_threads() > 1 and not torch.is_autocast_enabled("cpu")
-    layers = (
-        [each for each in network.modules() if type(each) is nn.Linear and "forward" not in vars(each)] if suits else []
-    )
-    for layer in layers:
+    linears = [each for each in network.modules() if type(each) is nn.Linear] if suits else []
+    own_forwards = {layer: vars(layer).get("forward") for layer in linears}
+    replaced = {layer: own for layer, own in own_forwards.items() if own is None or isinstance(own, FusedForward)}
+    for layer in replaced:
         vars(layer)["forward"] = partial(_linear, layer)
     try:
         yield
     finally:
-        for layer in layers:
+        for layer, own in replaced.items():
             del vars(layer)["forward"]
+            if own is not None:
+                vars(layer)["forward"] = own
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -78,6 +78,15 @@ class Needs(NamedTuple):
     movable_bytes: int = 0
 
 
+class Group(NamedTuple):
+    """Draws that cost less in one micro-batch than apart."""
+
+    #: Their positions among the draws, in the order in which the batch is to have them.
+    positions: list[int]
+    #: What they cost together, in tokens.
+    size: int
+
+
 class Examples(ABC):
     """Numbered examples. Sizes and weights are known without loading anything, so a step can be planned first."""
 
@@ -119,6 +128,10 @@ class Examples(ABC):
     def bucket(self, draw: Draw) -> Hashable:
         """Only examples of one bucket, such as clips of one shape, share a micro-batch. A step may mix buckets."""
         return None
+
+    def groups(self, draws: Sequence[Draw], max_tokens: float, max_samples: float) -> list[Group]:
+        """Those that are to stay together, within these limits. By default each is alone."""
+        return [Group([position], self.size(draw)) for position, draw in enumerate(draws)]
 
     def fingerprints(self) -> Iterable[Hashable]:
         """For each example, a value that only its copies share, to find validation examples that are trained on."""

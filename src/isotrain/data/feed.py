@@ -100,8 +100,13 @@ class BatchSplitter:
 
     def shares(self, examples: Examples, draws: Sequence[Draw]) -> list[list[list[int]]]:
         """For each data-parallel rank, its micro-batches, as positions in `draws`."""
-        sizes, buckets = [examples.size(draw) for draw in draws], [examples.bucket(draw) for draw in draws]
-        return [self._cut_by_bucket(share, sizes, buckets) for share in balance(sizes, self.data_ranks)]
+        # Every rank is to get some, and `cut` counts a group as one sample.
+        per_group = math.ceil(len(draws) / self.data_ranks) if self.max_samples is None else 1
+        groups = examples.groups(draws, self.max_tokens, per_group)
+        sizes = [group.size for group in groups]
+        buckets = [examples.bucket(draws[group.positions[0]]) for group in groups]
+        shares = [self._cut_by_bucket(share, sizes, buckets) for share in balance(sizes, self.data_ranks)]
+        return [[[p for number in micro for p in groups[number].positions] for micro in share] for share in shares]
 
     def _cut_by_bucket(self, share: list[int], sizes: list[int], buckets: list[Hashable]) -> list[list[int]]:
         members: dict[Hashable, list[int]] = {}

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from isotrain.engine.compiling import Compiler
 from isotrain.engine.offload import Offload
+from isotrain.kernels.fusing import unfuse_layers
 from isotrain.randomness.dropout import KeyedDropout
 from isotrain.randomness.masks import Salts, block_salts
 
@@ -19,7 +20,7 @@ class BlockRunner:
     """Stands in for one block's `forward`. Unlike a wrapping module, it leaves the names of parameters alone."""
 
     def __init__(self, name: str, block: nn.Module, offload: Offload, recompute: bool) -> None:
-        self.name, self.recompute = name, recompute
+        self.name, self.recompute, self._block = name, recompute, block
         self._offload, self._unit = offload, offload.unit_of(name)
         self._eager: Callable[..., Any] = block.forward
         self._compiled = self._eager
@@ -28,6 +29,9 @@ class BlockRunner:
         block.forward = self
 
     def compile(self, compiler: Compiler, device: torch.device) -> None:
+        if self.recompute:  # a recomputation may meet another graph than its forward pass did, which saves other values
+            return
+        unfuse_layers(self._block)
         self._compiler, self._compiled = compiler, compiler.compile(self._eager)
         # On a CPU the masks stay uncompiled: their hash overflows on purpose, which C++ leaves undefined.
         self._salts = block_salts(self.name, device) if device.type == "cuda" else None
@@ -47,7 +51,6 @@ class BlockRunner:
 
         self._offload.enter_unit(self._unit, backward=False)
         if training and self.recompute:
-            # Compiled, a recomputation may meet another graph than its forward pass did, which saves other values.
             output = checkpoint(run, self._eager, *args, use_reentrant=False)
         elif training and self._compiler is not None:
             output = self._compiler.attempt(lambda: run(self._compiled, *args), lambda: run(self._eager, *args))

@@ -5,6 +5,7 @@ Training, `verify`'s reference and the memory forecast all run `Builder.build`. 
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from isotrain.engine.blocks import BlockRunner
 from isotrain.engine.offload import Offload, OffloadRules
 from isotrain.engine.plan import Plan
 from isotrain.errors import UserError
+from isotrain.kernels.fusing import fuse_layers
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.spill import MappedFiles
 from isotrain.parallel.gpus import local_device
@@ -71,6 +73,7 @@ class Builder(ABC):
             self.initialize(unit)
             self.quantize(unit, to_quantize)
             self.place_and_shard(unit)
+        self.fuse_layers()
         self.checkpoint_activations()
 
     @abstractmethod
@@ -173,6 +176,11 @@ class Builder(ABC):
     @abstractmethod
     def place_and_shard(self, unit: Unit) -> None:
         """Give the weights the type that they are stored in, and keep this rank's part of them."""
+
+    def fuse_layers(self) -> None:
+        for submodel in submodels(self.model).values():
+            if submodel.has_fast_path:
+                fuse_layers(submodel, is_on=partial(getattr, submodel, "fast"))
 
     def checkpoint_activations(self) -> None:  # noqa: B027
         """Make blocks recompute their activations in the backward pass."""

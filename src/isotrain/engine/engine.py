@@ -29,6 +29,7 @@ from isotrain.engine.tallies import Tallies
 from isotrain.errors import UserError
 from isotrain.inference import Inference, Progress
 from isotrain.kernels import trust
+from isotrain.kernels.accumulation import accumulating_in_place
 from isotrain.memory.spill import releasing_pages
 from isotrain.memory.usage import explaining_oom, limit_gpu
 from isotrain.parallel.layout import Layout
@@ -197,14 +198,18 @@ class Engine:
                     sums = self.forward(self.model, batch, micro.draws, self.plan.dtype, work.key)
                 if not isinstance(sums, Mapping):
                     raise UserError(f'{self.task.describe()}: forward has to return a dict of sums, with a "loss"')
-                with record_function("backward"), self.offload.collecting_gradients():
-                    (sums["loss"] * (0.0 if micro.filler else factor)).backward()
-                self.offload.after_pass()
+                self.backpropagate(sums["loss"] * (0.0 if micro.filler else factor))
                 if not micro.filler:
                     totals.add(sums)
                 del sums  # or anything large among them would be held through the next pass
             self._sum_gradient_shares()
         return StepSums(self._all_reduce(totals), weight, self._tallies.metrics())
+
+    def backpropagate(self, loss: Tensor) -> None:
+        self.offload.before_backward()
+        with record_function("backward"), self.offload.collecting_gradients(), accumulating_in_place():
+            loss.backward()
+        self.offload.after_pass()
 
     def _count_ahead(self, work: Work) -> None:
         """With the dropout masks that the step will have."""

@@ -10,7 +10,7 @@ from isotrain.terminal import log
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Enough for efficient matmuls, and on a GPU to keep it busy while the host launches kernels. More only costs memory.
-_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+_MICRO_BATCH_TOKENS = {"cpu": 2560, "cuda": 32768}
 # Compiling takes about a minute, for as little as 1% on a CPU. Below this work for a thread or a GPU, that is a loss.
 _FLOPS_WORTH_COMPILING = {"cpu": 1e15, "cuda": 3e16}
 

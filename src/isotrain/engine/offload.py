@@ -154,6 +154,10 @@ class Offload:
         self._each(others, ("weights", "gradients"), Region.release)
         self._each([following], ("weights", "gradients"), Region.read_ahead)
 
+    def before_backward(self) -> None:
+        """The output layer is about to add to its gradient, and doesn't need its weights for that."""
+        self._each([self._root], ["weights"], Region.release)
+
     def after_pass(self) -> None:
         self.trimmer.check()
         if self._prefetcher is not None:

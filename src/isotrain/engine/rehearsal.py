@@ -45,9 +45,7 @@ class Rehearsal:
                 for batch, draws in passes:
                     engine.sharding.before_micro_batch(last=True)
                     own = engine.forward(self._forward, batch, draws, dtype, step_key=0)["loss"]
-                    with engine.offload.collecting_gradients():
-                        own.backward()
-                    engine.offload.after_pass()
+                    engine.backpropagate(own)
                     loss += own.detach()
         finally:
             folded = self._take_gradients(leaves)

@@ -54,8 +54,7 @@ def _attend_to_sample(
     count, copied = len(q), len(k) - len(q)
     is_causal = options.is_plain and sees_ahead is None and (window is None or window >= len(k))
     if is_causal and cpu.is_faster_attention(k):
-        output = cpu.causal_attention(F.pad(q, (0, 0, 0, 0, copied, 0)) if copied else q, k, v, options.scale, copied)
-        return output[copied:] if copied else output
+        return cpu.causal_attention(q, k, v, options.scale)
     if is_causal and copied and (q.is_cuda or 3 * copied < len(k)):  # a mask would cost more than these queries
         q = F.pad(q, (0, 0, 0, 0, copied, 0))
     first, mask = len(k) - len(q), None

@@ -86,7 +86,7 @@ class TokenBatch(NamedTuple):
         lengths = np.diff(bounds)
         positions = torch.from_numpy(np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))
         return self._replace(
-            positions=positions, bounds=torch.tensor(bounds, dtype=torch.int32), lengths=lengths.tolist()
+            positions=positions, bounds=torch.tensor(bounds, dtype=torch.int32), lengths=lengths.tolist(), sharing=None
         )
 
     def padded_to(self, tokens: int) -> "TokenBatch":
@@ -137,21 +137,27 @@ def pack_groups(groups: Sequence[Sequence[Tokens]], keys: Sequence[int]) -> Toke
     sample_keys = [
         derive(key, n) if n else key for key, group in zip(keys, groups, strict=True) for n in range(len(group))
     ]
-    batch = pack([sample for group in groups for sample in group], sample_keys)
-    sources, start, copied = np.arange(len(batch.ids)), 0, []
-    for first, *others in groups:
-        first_start, start = start, start + len(first.ids)
-        copied.append(0)
-        for other in others:
-            shared = shared_length(first, other)
-            copied.append(shared)
-            sources[start : start + shared] = np.arange(first_start, first_start + shared)
-            start += len(other.ids)
-    computed, rows = np.unique(sources, return_inverse=True)
-    if len(computed) == len(sources):
+    samples = [sample for group in groups for sample in group]
+    batch = pack(samples, sample_keys)
+    origins: list[int | None] = []
+    for group in groups:
+        origins += [None] + [len(origins)] * (len(group) - 1)
+    sharing = find_sharing(samples, origins)
+    if sharing is None:
         return batch
     # The plain path computes each sample whole, and has to find the same dropout masks in what they share.
-    return batch._replace(
-        dropout_keys=batch.dropout_keys[torch.from_numpy(sources)],
-        sharing=Sharing(torch.from_numpy(computed), torch.from_numpy(rows), rows, np.array(copied)),
-    )
+    return batch._replace(dropout_keys=batch.dropout_keys[sharing.computed][sharing.rows], sharing=sharing)
+
+
+def find_sharing(samples: Sequence[Tokens], origins: Sequence[int | None]) -> Sharing | None:
+    """`origins` names, for each sample, an earlier one to take its beginning from. None if nothing is shared."""
+    starts = list(accumulate((len(sample.ids) for sample in samples), initial=0))
+    sources, copied = np.arange(starts[-1]), []
+    for sample, origin, start in zip(samples, origins, starts, strict=False):
+        copied.append(0 if origin is None else shared_length(samples[origin], sample))
+        if origin is not None:
+            sources[start : start + copied[-1]] = sources[starts[origin] : starts[origin] + copied[-1]]
+    if not any(copied):
+        return None
+    computed, rows = np.unique(sources, return_inverse=True)
+    return Sharing(torch.from_numpy(computed), torch.from_numpy(rows), rows, np.array(copied))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from isotrain.caching import content_key
 from isotrain.data.cache import Entry, Prepare, TableDigest, cached
-from isotrain.data.examples import Draw, Examples, Needs, RowCounts
+from isotrain.data.examples import Draw, Examples, Group, Needs, RowCounts
 from isotrain.data.parts import Part, with_names, without_names
 from isotrain.data.reading import Reading
 from isotrain.data.rows import Row
@@ -23,6 +23,7 @@ from isotrain.errors import UserError
 from isotrain.lm.batch import TokenBatch, Tokens, pack
 from isotrain.lm.chat_rendering import prints_date
 from isotrain.lm.config import RandomTokens
+from isotrain.lm.prefixes import PrefixSharing, group_by_prefix, pack_sharing_prefixes
 from isotrain.lm.tokenizer import fingerprint
 from isotrain.lm.tokenizing import RowTokenizer
 from isotrain.randomness.keys import derive, random_words
@@ -57,6 +58,7 @@ class TextExamples(Examples):
 
     lengths: NDArray[np.int32]
     target_counts: NDArray[np.int32]
+    prefix_sharing = PrefixSharing()
 
     @abstractmethod
     def tokens(self, index: int) -> Tokens: ...
@@ -71,7 +73,16 @@ class TextExamples(Examples):
         return float(self.target_counts[draw.index])
 
     def batch(self, draws: Sequence[Draw]) -> TokenBatch:
-        return pack([self.tokens(draw.index) for draw in draws], [draw.key for draw in draws])
+        return self._pack([self.tokens(draw.index) for draw in draws], draws)
+
+    def _pack(self, samples: Sequence[Tokens], draws: Sequence[Draw]) -> TokenBatch:
+        keys = [draw.key for draw in draws]
+        return pack_sharing_prefixes(samples, keys) if self.prefix_sharing.is_on else pack(samples, keys)
+
+    def groups(self, draws: Sequence[Draw], max_tokens: float, max_samples: float) -> list[Group]:
+        if not self.prefix_sharing.is_on:
+            return super().groups(draws, max_tokens, max_samples)
+        return group_by_prefix([self.tokens(draw.index) for draw in draws], max_tokens, max_samples)
 
     def length_counts(self) -> dict[int, int]:
         """How many examples there are of each length."""
@@ -114,7 +125,7 @@ class CorpusExamples(TextExamples):
 
     def batch(self, draws: Sequence[Draw]) -> TokenBatch:
         samples = [self.tokens(draw.index) for draw in draws]
-        batch, cuts = pack(samples, [draw.key for draw in draws]), []
+        batch, cuts = self._pack(samples, draws), []
         for draw, tokens, start in zip(draws, samples, accumulate(batch.lengths, initial=0), strict=False):
             cuts += [start + place for place in self.document_starts(draw.index, tokens)]
         return batch.cut_at(cuts) if cuts else batch

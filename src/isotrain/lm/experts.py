@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
+from isotrain.kernels.fused import autocast_dtype
 from isotrain.kernels.grouped_matmul import grouped_matmul
 from isotrain.parallel.groups import RankGroup
 from isotrain.parallel.shards import Split, own_part
 from isotrain.weights.experts import RUNNER, expert_matrices, is_fused_experts
-from isotrain.weights.quantized import autocast_dtype, formats, quantized_matmul
+from isotrain.weights.quantized import formats, quantized_matmul
 
 _IMPLEMENTATION = "isotrain"
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from isotrain.kernels import operators, trust
+from isotrain.kernels.accumulation import add_matmul, may_accumulate
+from isotrain.kernels.fused import autocast_dtype
 from isotrain.tracing import is_tracing, planned_device_type, stands_in_for_gpu
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
@@ -65,8 +67,7 @@ def chunked_score(
 
 def linear_dtype(head: nn.Module, hidden: Tensor) -> torch.dtype | None:
     """The type that the layer computes in, if its gradients can be made in the forward pass."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    dtype = autocast_dtype(hidden)
     # In fp16 the gradient needs the loss scale, which only the backward pass knows.
     return dtype if type(head) is nn.Linear and dtype != torch.float16 else None
 
@@ -88,21 +89,6 @@ def target_losses(head: Any, logit_map: LogitMap, hidden: Tensor, labels: Tensor
     if not torch.is_grad_enabled():
         return torch.cat(_through_chunks(hidden.to(dtype), head.weight, head.bias, loss, [False] * 3)[0])
     return _LinearLosses.apply(hidden, head.weight, head.bias, loss, dtype)
-
-
-def _add_matmul(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    """Add `left @ right` to `total`, which is uninitialised before the `first`."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=0 if first else 1)
-    elif _adds_into_fp32(left.device):
-        operators.add_matmul_(total, left, right, first)
-    else:
-        (total.copy_ if first else total.add_)(left @ right)
-
-
-def _adds_into_fp32(device: torch.device) -> bool:
-    suits = device.type == "cuda" and trust.has_ampere_features()
-    return stands_in_for_gpu(device) or (suits and trust.passes("matmuls into fp32", _check_add_matmul))
 
 
 def _matmul_in_pieces(left: Tensor, right: Tensor, piece_size: int) -> Tensor:
@@ -137,14 +123,6 @@ def _check_fused_loss(logit_map: LogitMap) -> None:
     losses = operators.cross_entropy_(raw_logits, labels, vocabulary, logit_map.scale, logit_map.cap)
     trust.require_close(losses, expected, 1e-5)
     trust.require_close(raw_logits, F.pad(grad, (0, raw_logits.shape[1] - vocabulary)), torch.finfo(torch.bfloat16).eps)
-
-
-def _check_add_matmul() -> None:
-    left, right = trust.sample_values(24, 40).bfloat16().T, trust.sample_values(24, 16, seed=1).bfloat16()
-    total = torch.full((40, 16), torch.nan, device=left.device)
-    for first in (True, False):
-        operators.add_matmul_(total, left, right, first)
-    trust.require_close(total, 2 * left.float() @ right.float(), 1e-5)
 
 
 class ChunkLoss(Protocol):
@@ -231,7 +209,7 @@ def _through_chunks(
         if weight_grad is not None:
             states = states if factors is None else (states * factors[targets, None]).to(dtype)
             for total, columns in zip(weight_grad.split(piece_size), grad.split(piece_size, 1), strict=True):
-                _add_matmul(total, columns.T, states, first=number == 0)
+                add_matmul(total, columns.T, states, first=number == 0)
     if weight_grad is not None and len(weight_grad) > vocabulary:
         weight_grad = weight_grad[:vocabulary]
     hidden_grad = torch.cat(hidden_grads) if needs_hidden else None
@@ -249,15 +227,27 @@ class SummedLinearLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkLoss, dtype: torch.dtype
     ) -> Tensor:
         losses, ctx.grads = _through_chunks(hidden.to(dtype), weight, bias, loss, ctx.needs_input_grad[:3])
-        ctx.scale = loss.scale
+        ctx.scale, ctx.weight = loss.scale, weight
         return torch.stack(losses).sum(0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Handed over, not kept: autograd then adopts the weight's gradient instead of copying it.
-        grads, ctx.grads, first = ctx.grads, None, loss_grad.flatten()[0]
-        return *(None if grad is None else grad.mul_(first * ctx.scale) for grad in grads), None, None
+        # Handed over, not kept: the weight's gradient can then be adopted instead of copied.
+        (hidden_grad, weight_grad, bias_grad), ctx.grads = ctx.grads, None
+        factor = loss_grad.flatten()[0] * ctx.scale
+        hidden_grad, bias_grad = (None if grad is None else grad.mul_(factor) for grad in (hidden_grad, bias_grad))
+        if weight_grad is not None:
+            weight_grad = _accumulate(ctx.weight, weight_grad, factor)
+        return hidden_grad, weight_grad, bias_grad, None, None
+
+
+def _accumulate(weight: Tensor, grad: Tensor, factor: Tensor) -> Tensor | None:
+    """Returns what is left for autograd. That would hold a tied weight's gradient through the whole backward pass."""
+    if not may_accumulate(weight):
+        return grad.mul_(factor)
+    weight.grad = grad.mul_(factor) if weight.grad is None else weight.grad.addcmul_(grad, factor)
+    return None
 
 
 class _LinearLosses(torch.autograd.Function):

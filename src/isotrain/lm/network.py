@@ -60,6 +60,8 @@ class PackedNetwork(Submodel, ABC):
     tensor group each rank has all tokens, and takes a share of the targets through the output layer.
     """
 
+    has_fast_path = True
+
     def __init__(self, network: Any, peft_model: Any = None) -> None:
         super().__init__()
         self.network: Any = network

@@ -22,6 +22,7 @@ from isotrain.lm.model import CausalLM
 from isotrain.lm.network import PackedNetwork
 from isotrain.probing import training_fault
 from isotrain.randomness.keys import derive, random_words
+from isotrain.randomness.masks import token_keys
 from isotrain.task import Rehearse, Sums
 
 _LENGTHS = [13, 6, 19]
@@ -51,6 +52,18 @@ def choose_path(
         _Probe(model, rehearse, longest).check_causal(precisions[0])
         return str(reason)
     return None
+
+
+def can_share_prefixes(model: PackedNetwork, rehearse: Rehearse, dtype: torch.dtype, longest: int) -> bool:
+    """For a model that is on the fast path, and stays there."""
+    probe = _Probe(model, rehearse, longest)
+    try:
+        probe.compare_shared(dtype, own_masks=True)
+        return not rehearse.will_train or training_fault(partial(probe.gradients, dtype, True), dtype) is None
+    except Unsupported:
+        return False
+    finally:
+        model.use_fast_path(True)
 
 
 def expect_path(model: PackedNetwork, longest: int) -> None:
@@ -214,11 +227,16 @@ class _Probe:
                 f"model.name: {model_type} sees later tokens with this config, so it can't learn to predict them"
             )
 
-    def compare_shared(self, dtype: torch.dtype) -> None:
-        """Two replies to one prompt, which the fast path computes once, against each sample whole."""
+    def compare_shared(self, dtype: torch.dtype, own_masks: bool = False) -> None:
+        """Two replies to one prompt, which the fast path computes once, against each sample whole.
+
+        With `own_masks`, each whole sample has other dropout masks, so any dropout shows as a difference.
+        """
         lengths = [min(length, self.longest) for length in _LENGTHS]
         groups = [self._with_other_reply(self._sample(f"shared {n}", n, prompt=n // 2)) for n in lengths]
         batch = pack_groups(groups, [draw.key for draw in self.draws])
+        if own_masks:
+            batch = batch._replace(dropout_keys=token_keys(0, len(batch.ids)))
         stock, fast = (self._values(batch, self.draws, dtype, fast) for fast in (False, True))
         require_close(fast, stock, dtype, "a probe with shared prompts")
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from isotrain.kernels.fused import tanh_gelu
+
 # CUDA's attention kernels launch a block for each head, along an axis of this length.
 _MOST_HEADS = 65535
 # They also pad each sequence to 128 in fp32 buffers. Over a clip's few frames, plain products are smaller and faster.
@@ -53,7 +55,7 @@ class Mlp(nn.Module):
         self.fc1, self.fc2 = Linear(inputs, hidden), Linear(hidden, outputs, last)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+        return self.fc2(tanh_gelu(self.fc1(x)))
 
 
 class ScalarEmbedder(nn.Module):

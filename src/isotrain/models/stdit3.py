@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from isotrain.kernels.fused import rms_norm
 from isotrain.models.layers import (
     Group,
     Linear,
@@ -68,6 +69,8 @@ class _HeadNorm(nn.Module):
         nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return rms_norm(x, self.weight, 1e-6).to(x.dtype)
         exact = x.float()
         return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + 1e-6) * self.weight).to(x.dtype)
 

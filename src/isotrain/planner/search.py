@@ -153,7 +153,7 @@ class Planner:
         usual = hardware.usual_micro_batch_tokens(self.machine.device_type, self.machine.processes)
         largest = usual * self.skeleton.task.micro_batch_factor
         sizes = []
-        for halvings in range(12):  # such as 1024, 768, 512, 384
+        for halvings in range(12):  # such as 2560, 1920, 1280, 960
             sizes += [largest // 2**halvings, 3 * largest // (4 * 2**halvings)]
         return [size for size in sizes if min(largest, _MIN_MICRO_BATCH_TOKENS) <= size <= self._most_tokens]
 

@@ -20,6 +20,8 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from isotrain.kernels.accumulation import accumulating_in_place
+from isotrain.kernels.fusing import unfuse_layers
 from isotrain.memory.allocator import HEAP_LIMIT_BYTES
 from isotrain.planner.fusion import BlockGraph
 
@@ -72,7 +74,8 @@ class Footprint:
 class Tracer(TorchDispatchMode):
     """It takes the module over: its parameters become fake, with the shapes and types that `form_of` gives.
 
-    With `compiled`, a block counts for what it would keep under torch.compile.
+    With `compiled`, a block counts for what it would keep under torch.compile. With `keeps_gradients`, a pass finds
+    the gradients allocated, as it does without FSDP.
     """
 
     def __init__(
@@ -82,9 +85,10 @@ class Tracer(TorchDispatchMode):
         form_of: FormOf,
         device: torch.device,
         compiled: bool,
+        keeps_gradients: bool,
     ) -> None:
         super().__init__()
-        self._device, self._compiled = device, compiled
+        self._device, self._compiled, self._keeps_gradients = device, compiled, keeps_gradients
         self._graph: BlockGraph | None = None
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._module, self._blocks, self._counted = module, blocks, set[int]()
@@ -93,12 +97,11 @@ class Tracer(TorchDispatchMode):
         self._tied_shapes = {parameter.shape for parameter, count in uses.items() if count > 1}
         self._replace_tensors(form_of)
         for name, block in blocks.items():
+            if compiled:
+                unfuse_layers(block)
             block.forward = partial(self._call_block, name, block, block.forward)
 
     def _replace_tensors(self, form_of: FormOf) -> None:
-        def drop_gradient(parameter: Tensor) -> None:
-            parameter.grad = None
-
         fakes: dict[Tensor, Tensor] = {}
         everything = [*self._module.named_parameters(remove_duplicate=False), *self._module.named_buffers()]
         for name, tensor in everything:
@@ -108,8 +111,8 @@ class Tracer(TorchDispatchMode):
                     shape, dtype = form_of(name, tensor) if is_parameter else (tensor.shape, tensor.dtype)
                     fake = torch.empty(shape, dtype=dtype, device=self._device)
                 fakes[tensor] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
-                if tensor.requires_grad:
-                    fakes[tensor].register_post_accumulate_grad_hook(drop_gradient)
+                if tensor.requires_grad and not self._keeps_gradients:
+                    fakes[tensor].register_post_accumulate_grad_hook(_drop_gradient)
             owner, _, attribute = name.rpartition(".")
             setattr(
                 self._module.get_submodule(owner),
@@ -119,6 +122,10 @@ class Tracer(TorchDispatchMode):
 
     def trace(self, forward: Callable[[], Tensor]) -> Footprint:
         """`forward` returns the loss. If that needs a gradient, the backward pass is traced too."""
+        with self._fake:
+            for parameter in self._module.parameters():
+                is_kept = self._keeps_gradients and parameter.requires_grad
+                parameter.grad = torch.empty_like(parameter) if is_kept else None
         self._footprint, self._traced_blocks = Footprint(_numbered(self._blocks)), dict[object, tuple[str, Any]]()
         self._phase, self._held = "in_block", self._live
         self._peak = self._start = self._live
@@ -128,7 +135,8 @@ class Tracer(TorchDispatchMode):
             self._traced_blocks.clear()
             self._in_backward = True
             if loss.requires_grad:
-                loss.backward()
+                with accumulating_in_place():
+                    loss.backward()
         self._start_phase("after_blocks_backward", self._start)
         return self._footprint
 
@@ -207,6 +215,10 @@ class Tracer(TorchDispatchMode):
             self._live = self._live + bytes_pair(storage.nbytes())
             self._peak = np.maximum(self._peak, self._live)
             weakref.finalize(storage, free, id(storage), bytes_pair(storage.nbytes()))
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
 
 
 def _numbered(blocks: Mapping[str, nn.Module]) -> dict[str, int]:

@@ -82,6 +82,9 @@ class WorkloadMeter:
             log.warning(
                 f"The forecast can't know what {self._task.describe()} will make: it has no largest_step_examples."
             )
+        # On a GPU, offloaded weights go through FSDP too, which makes its gradients anew in each pass.
+        may_use_fsdp = planned_for == "cuda" and skeleton.config.memory.offload != "none"
+        self._keeps_gradients = self._rules.layout.processes == 1 and not may_use_fsdp
         self._identity = self._model_identity()
 
     def _model_identity(self) -> str:
@@ -90,7 +93,13 @@ class WorkloadMeter:
         sizes = self._skeleton.unit_bytes(self._rules)
         described = [self._skeleton.config.model, self._model, *architectures.values(), sizes, self._rules]
         device_name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else self._planned_for
-        return content_key(code_identity(map(type, modules)), device_name, self._compiled, list(map(repr, described)))
+        return content_key(
+            code_identity(map(type, modules)),
+            device_name,
+            self._compiled,
+            self._keeps_gradients,
+            list(map(repr, described)),
+        )
 
     def traced(self, micro_batch_tokens: int) -> Workload:
         """Or guessed, if the model can't be traced on any of its paths."""
@@ -181,10 +190,14 @@ class WorkloadMeter:
 
     def _micro_batches(self, splitter: BatchSplitter) -> Iterator[list[Draw]]:
         examples, order = self._made or self._data.training, self._data.order
+        steps = self._data.steps if self._made is None else 1
         if self._made is None and self._data.steps * order.batch_size > _SAMPLES_LISTED:
             yield from _worst_cases(self._buckets(examples, order.batch_size), splitter, order.batch_size)
-            return
-        steps = self._data.steps if self._made is None else 1
+            first = self._draws(1)
+            if len(examples.groups(first, math.inf, math.inf)) == len(first):
+                return
+            # Groups put more samples into a micro-batch than those worst cases have.
+            steps = math.ceil(_SAMPLES_LISTED / order.batch_size)
         for step in range(1, steps + 1):
             draws = self._draws(step)
             for share in splitter.shares(examples, draws):
@@ -212,7 +225,7 @@ class WorkloadMeter:
             shape = split_shape(parameter.shape, self._rules.layout, self._skeleton.splits.get(name, WHOLE))
             return shape, gathered_dtype(parameter.dtype, self._rules, is_root=not name.startswith(prefixes))
 
-        return Tracer(self._model, blocks, form_of, self._device, self._compiled)
+        return Tracer(self._model, blocks, form_of, self._device, self._compiled, self._keeps_gradients)
 
     def _run_tracer(self, batch: Any, draws: Sequence[Draw], backward: bool) -> Footprint:
         tracer = self._tracer
@@ -259,7 +272,7 @@ def _heaviest(micro_batches: Iterator[list[Draw]], examples: Examples) -> list[l
     """The one with the most tokens; and those with the most attention scores or targets, if they have far more."""
 
     def tokens(draws: list[Draw]) -> float:
-        return sum(map(examples.size, draws))
+        return sum(group.size for group in examples.groups(draws, math.inf, math.inf))
 
     def scores(draws: list[Draw]) -> float:
         return sum(examples.size(draw) ** 2 for draw in draws)

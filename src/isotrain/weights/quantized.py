@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.kernels import nf4
+from isotrain.kernels.fused import autocast_dtype
+from isotrain.kernels.fusing import is_plain_lora, lora_forward
 from isotrain.weights.deferred import read_part, read_pieces
 from isotrain.weights.experts import RUNNER, expert_matrices
 from isotrain.weights.units import Unit
@@ -132,11 +134,6 @@ def quantized_matmul(
     return nf4.matmul(rows, *_stored(module, name), ends, own.block, list(own.shape), transposed)
 
 
-def autocast_dtype(x: Tensor) -> torch.dtype:
-    """The type that a matmul with `x` computes in."""
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-
-
 class QuantizedLinear(nn.Linear):
     """A linear layer turns into this, and so keeps its hooks and its place in an adapter."""
 
@@ -145,16 +142,11 @@ class QuantizedLinear(nn.Linear):
         """For a model that reads the matrix itself."""
         return dequantized(self, "weight")
 
-    def linear(self, x: Tensor, bias: Tensor | None, low_rank: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """`low_rank` is an adapter's narrow activations and its second matrix, whose product is added in place."""
-        rows = x.reshape(-1, x.shape[-1]).to(autocast_dtype(x))
-        output = quantized_matmul(self, "weight", rows, transposed=True)
-        if low_rank is not None:
-            narrow, second = (each.to(output.dtype) for each in low_rank)
-            output = output.addmm_(narrow.reshape(-1, narrow.shape[-1]), second.T)
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        output = quantized_matmul(self, "weight", x.reshape(-1, x.shape[-1]).to(autocast_dtype(x)), transposed=True)
         if bias is not None:
             output = output + bias.to(output.dtype)
-        return output.view(*x.shape[:-1], output.shape[-1])
+        return output if x.ndim == 2 else output.view(*x.shape[:-1], output.shape[-1])
 
     def forward(self, input: Tensor) -> Tensor:
         return self.linear(input, self.bias)
@@ -162,14 +154,5 @@ class QuantizedLinear(nn.Linear):
 
 def fuse_adapter(layer: Any) -> None:
     """Around a quantised layer. PEFT's own forward pass would make three more tensors of the output's size."""
-    is_plain = hasattr(layer, "lora_A") and not getattr(layer, "lora_variant", None) and "forward" not in vars(layer)
-    if is_plain and list(layer.lora_A) == ["default"] and layer.lora_B["default"].bias is None:
-        layer.forward = partial(_adapted_forward, layer)
-
-
-def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
-    base = layer.base_layer
-    if layer.disable_adapters:
-        return base(x)
-    narrow = layer.lora_A["default"](layer.lora_dropout["default"](x)) * layer.scaling["default"]
-    return base.linear(x, base.bias, (narrow, layer.lora_B["default"].weight))
+    if is_plain_lora(layer) and "forward" not in vars(layer):
+        layer.forward = partial(lora_forward, layer)

@@ -19,6 +19,9 @@ class Submodel(nn.Module):
     inference_only = False
     #: What building it allocates, beside empty parameters and views of mapped files.
     built_bytes = 0
+    #: Whether it has a fast path, and is on it. There, its common layers have fused forward and backward passes.
+    has_fast_path = False
+    fast = False
 
     def initialize(self, module: nn.Module) -> None:
         """Fill the empty parameters of one of its modules."""

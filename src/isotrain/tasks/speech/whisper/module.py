@@ -41,6 +41,8 @@ def _causal_mask(ids: Tensor) -> Tensor:
 class WhisperModule(Submodel):
     """The plain path is the stock forward pass. The fast one makes logits in chunks, and none for padding."""
 
+    has_fast_path = True
+
     def __init__(self, network: Any, peft_model: Any, tokenizer: Any) -> None:
         super().__init__()
         self.network, self.tokenizer = network, tokenizer
