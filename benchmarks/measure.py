@@ -6,9 +6,10 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -37,6 +38,10 @@ def output_of(command: list[str], environment: Mapping[str, str] | None = None) 
     if result.returncode:
         raise RuntimeError(result.stderr[-4000:])
     return result.stdout
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def tune_peer() -> None:

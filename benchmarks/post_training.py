@@ -13,8 +13,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from measure import ONEDNN, OUR_ALLOCATOR, TINY, Result, measure, sized
-from speed import spread
+from measure import ONEDNN, OUR_ALLOCATOR, TINY, Result, measure, sized, spread
 
 from isotrain.cpu.onednn import onednn_is_faster
 

@@ -11,9 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import LOSS_TOLERANCE, ONEDNN, OUR_ALLOCATOR, TINY, Result, measure
+from measure import LOSS_TOLERANCE, ONEDNN, OUR_ALLOCATOR, TINY, Result, measure, spread
 from parts import write_parts
-from speed import spread
 
 from isotrain.cpu.onednn import onednn_is_faster
 

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ from tests.tiny import save_model
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+# The workers share compiled code, though each has a cache of its own for all else.
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(tempfile.gettempdir(), f"isotrain-tests-{os.getuid()}"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")

@@ -1,8 +1,11 @@
 """The fused layers against autograd on the usual formulas, in fp64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from isotrain import cpu
@@ -28,6 +31,8 @@ LAYERS = {
     "embedding": (lambda w: fused.embedding(IDS, w, 0), lambda w: F.embedding(IDS, w, 0), [(9, 4)]),
     "rms_norm": (lambda x, w: fused.rms_norm(x, w, 0.1), lambda x, w: F.rms_norm(x, [7], w, 0.1), [(2, 5, 7), (7,)]),
     "gelu": (lambda x: fused.tanh_gelu(6 * x), lambda x: F.gelu(6 * x, approximate="tanh"), [(50, 7)]),
+    "swiglu": (fused.swiglu, lambda gate, up: F.silu(gate) * up, [(2, 5, 7), (2, 5, 7)]),
+    "gated_mlp": (fused.swiglu, lambda gate, up, w: F.silu(gate) * up @ w.T, [(2, 5, 7), (2, 5, 7), (3, 7)]),
     "rotary": (
         lambda x: fused.rotate(x, COS[:, None], SIN[:, None]),
         lambda x: apply_rotary_pos_emb(x, x, COS.double(), SIN.double())[0],
@@ -74,6 +79,14 @@ def test_attention_in_blocks(queries, longest_kept, tiling, monkeypatch):
     monkeypatch.setattr(attention, "_LONGEST_KEPT", longest_kept)
     shapes = [(queries, 6, 5), (205, 2, 5), (205, 2, 3)]
     assert_same_as_usual(lambda *inputs: cpu.causal_attention(*inputs, None), usual_attention, shapes)
+
+
+def test_recomputation_skips_a_blocks_last_matmul():
+    x, weight = (torch.nn.Parameter(torch.ones(shape)) for shape in [(4, 6), (5, 6)])
+    for last in (lambda: fused.linear(x.sin(), weight, None), lambda: fused.swiglu(x.sin(), x, weight)):
+        with mock.patch.object(torch, "mm", wraps=torch.mm) as forward_matmul:
+            checkpoint(last, use_reentrant=False).sum().backward()
+        assert forward_matmul.call_count == 1
 
 
 def test_a_shared_cast_is_not_used_after_its_input_has_changed():

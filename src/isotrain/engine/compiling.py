@@ -1,13 +1,17 @@
 """torch.compile for the blocks, with a way back if it fails. The private names of the compiler that we use are here."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch._functorch.config
 import torch.fx.experimental._config
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from isotrain.caching import cache_folder
 from isotrain.errors import brief
 from isotrain.randomness.dropout import KeyedDropout
 from isotrain.terminal import log
@@ -15,10 +19,20 @@ from isotrain.terminal import log
 # On a CPU, GELU's tanh is three times as fast by way of `exp`.
 _OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}
 _MOST_GRAPHS = 32
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def _keep_compiled_code() -> None:
+    """torch's default is in the temporary folder, which a restart or a cluster's scheduler empties."""
+    if os.environ.get(_CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():
+        with suppress(OSError):  # without a writable cache, the next run compiles again
+            (folder := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+            os.environ[_CACHE_VARIABLE] = str(folder.absolute())
 
 
 class Compiler:
     def __init__(self, device: torch.device, blocks_communicate: bool) -> None:
+        _keep_compiled_code()
         self._on_gpu, self._blocks_communicate = device.type == "cuda", blocks_communicate
         #: The warning that was given, if a block has failed to compile.
         self.failure: str | None = None

@@ -152,7 +152,7 @@ class Offload:
         others = set(range(self.rules.units)) - {unit}
         following = (unit - 1 if backward else unit + 1) % self.rules.units
         self._each(others, ("weights", "gradients"), Region.release)
-        self._each([following], ("weights", "gradients"), Region.read_ahead)
+        self._each([following], ("weights", "gradients") if backward else ("weights",), Region.read_ahead)
 
     def before_backward(self) -> None:
         """The output layer is about to add to its gradient, and doesn't need its weights for that."""

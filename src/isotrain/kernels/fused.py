@@ -1,6 +1,9 @@
 """A transformer's common layers, with fewer kernels and less memory traffic than autograd gives their usual formulas.
 
 They are for code that isn't compiled: the compiler does better with the usual formulas.
+
+A function that ends in a matmul returns an empty output from autograd, and fills it afterwards. Gradient checkpointing
+stops recomputing once all that it needs has been saved, and so skips a block's last matmul.
 """
 
 import math
@@ -30,9 +33,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a weight that is trained. Layers with the same input, such as query, key and value, share one cast of it."""
-    rows = x.reshape(-1, x.shape[-1])
-    output = _Linear.apply(rows, _shared_cast(x, autocast_dtype(x)).reshape(rows.shape), weight, bias)
-    return output.view(*x.shape[:-1], len(weight))
+    rows, dtype = x.reshape(-1, x.shape[-1]), autocast_dtype(x)
+    cast_rows, cast_weight = _shared_cast(x, dtype).reshape(rows.shape), weight.detach().to(dtype)
+    output = _Linear.apply(rows, weight, bias, cast_rows, cast_weight)
+    if bias is None:
+        torch.mm(cast_rows, cast_weight.T, out=output.detach())
+    else:
+        torch.addmm(bias.detach().to(dtype), cast_rows, cast_weight.T, out=output.detach())
+    return output if x.ndim == 2 else output.view(*x.shape[:-1], len(weight))
 
 
 def _shared_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -47,27 +55,64 @@ def _shared_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, cast_rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        cast_weight = weight.to(cast_rows.dtype)
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, cast_rows: Tensor, cast_weight: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(cast_rows, cast_weight)
         ctx.weight, ctx.input_dtype = weight, rows.dtype
-        return F.linear(cast_rows, cast_weight, bias)
+        return cast_rows.new_empty(len(rows), len(weight))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, cast_weight), weight = ctx.saved_tensors, ctx.weight
-        needs_rows, _, _, needs_bias = ctx.needs_input_grad
-        rows_grad = weight_grad = None
+        (rows, cast_weight), (needs_rows, _, needs_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        rows_grad = None
         if needs_rows:
             rows_grad = rows.new_empty(rows.shape, dtype=ctx.input_dtype)
             add_matmul(rows_grad, grad, cast_weight, first=True)
-        if may_accumulate(weight) and weight.grad is not None:
-            add_matmul(weight.grad, grad.T, rows, first=False)
-        else:
-            weight_grad = weight.new_empty(weight.shape)
-            add_matmul(weight_grad, grad.T, rows, first=True)
-        return rows_grad, None, weight_grad, grad.sum(0, dtype=torch.float32) if needs_bias else None
+        bias_grad = grad.sum(0, dtype=torch.float32) if needs_bias else None
+        return rows_grad, _weight_gradient(ctx.weight, grad, rows), bias_grad, None, None
+
+
+def _weight_gradient(weight: Tensor, output_grad: Tensor, rows: Tensor) -> Tensor | None:
+    """None if it has been added to `weight.grad`."""
+    if may_accumulate(weight) and weight.grad is not None:
+        add_matmul(weight.grad, output_grad.T, rows, first=False)
+        return None
+    grad = weight.new_empty(weight.shape)
+    add_matmul(grad, output_grad.T, rows, first=True)
+    return grad
+
+
+def swiglu(gate: Tensor, up: Tensor, down: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`; and through the trained weight `down`, if that is given.
+
+    The backward pass computes the activation and the product again, so the MLP keeps two wide tensors instead of four.
+    """
+    samples, (gate, up) = gate.shape[:-1], (x.reshape(-1, x.shape[-1]) for x in (gate, up))
+    cast_down = None if down is None else down.detach().to(gate.dtype)
+    output = _SwiGlu.apply(gate, up, down, cast_down)
+    if cast_down is not None:
+        torch.mm(F.silu(gate.detach()).mul_(up.detach()), cast_down.T, out=output.detach())
+    return output.view(*samples, output.shape[-1])
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, down: Tensor | None, cast_down: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, cast_down)
+        ctx.down = down
+        return F.silu(gate).mul_(up) if down is None else gate.new_empty(len(gate), len(down))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, cast_down = ctx.saved_tensors
+        activation, down_grad = F.silu(gate), None
+        if cast_down is not None:
+            down_grad = _weight_gradient(ctx.down, grad, activation * up)
+            grad = grad @ cast_down
+        return torch.ops.aten.silu_backward(grad * up, gate), activation.mul_(grad), down_grad, None
 
 
 def add_low_rank(output: Tensor, rows: Tensor, first: Tensor, second: Tensor, scale: float) -> Tensor:

@@ -1,7 +1,7 @@
 """Gives the layers of a stock model the forward passes in `fused`, for as long as it is on its fast path.
 
-transformers has a copy of RMSNorm and of the rotary embedding in each model's file, and some copies differ. A norm is
-replaced if its code is Llama's, and a rotary embedding if it gives our result.
+transformers has a copy of these layers in each model's file, and some copies differ. A norm or
+an MLP is replaced if its code is Llama's, and a rotary embedding if it gives our result.
 """
 
 import dis
@@ -67,12 +67,14 @@ def _fused_forward(layer: Any) -> Forward | None:
 @cache
 def _fused_forward_of_class(kind: type[nn.Module]) -> Forward | None:
     from transformers.activations import GELUTanh, NewGELUActivation
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
     if kind in (GELUTanh, NewGELUActivation):
         return _tanh_gelu
     if _has_same_code(kind.forward, LlamaRMSNorm.forward):
         return _rms_norm
+    if _has_same_code(kind.forward, LlamaMLP.forward):
+        return _gated_mlp
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
         return None
@@ -130,6 +132,16 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
     first, second = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     output = fused.add_low_rank(layer.base_layer(rows), adapted_rows, first, second, layer.scaling["default"])
     return output.view(*x.shape[:-1], len(second))
+
+
+def _gated_mlp(layer: Any, x: Tensor) -> Tensor:
+    if type(layer.act_fn).__name__ not in ("SiLU", "SiLUActivation") or not torch.is_grad_enabled() or not x.numel():
+        return type(layer).forward(layer, x)
+    gate, up, down = layer.gate_proj(x), layer.up_proj(x), layer.down_proj
+    is_plain = type(down) is nn.Linear and isinstance(down.forward, FusedForward)
+    if is_plain and _is_trained(down) and down.bias is None:
+        return fused.swiglu(gate, up, down.weight)
+    return down(fused.swiglu(gate, up))
 
 
 def _tanh_gelu(_: nn.Module, input: Tensor) -> Tensor:

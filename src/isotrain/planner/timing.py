@@ -35,7 +35,7 @@ class Speeds(NamedTuple):
 
 #: For a device that we know no more of.
 TYPICAL_SPEEDS = {
-    "cpu": Speeds(1e11, 60, {"none": math.inf, "cpu": math.inf, "disk": 2e9}),
+    "cpu": Speeds(1e11, 60, {"none": math.inf, "cpu": math.inf, "disk": 1e9}),
     "cuda": Speeds(3e14, 600, {"none": math.inf, "cpu": 2e10, "disk": 1.5e9}, 2e11, 2e10),
 }
 
