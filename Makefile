@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,speech,vision,video,tensorboard,wandb]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,speech,vision,video,metrics,tensorboard,wandb]'
 	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/|/torch/testing/' src .venv/lib
 	touch $@
 

@@ -12,6 +12,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
@@ -21,7 +22,7 @@ from race import ON_GPU, Runner, race
 
 from isotrain.cpu.onednn import onednn_is_faster
 
-WARM_UP = 2
+WARM_UP, HEAT_SIZE = 2, 3
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 
@@ -137,36 +138,37 @@ def runner(case: Case, python: str, peer: str | None = None) -> Runner:
     return Runner(in_folder, environment)
 
 
-def yield_of(peer: Runner, first: int, steps: int) -> float:
-    """Its tokens for each FLOP that the machine could have done meanwhile, in `steps` after the `first` ones."""
-    with peer:
-        peer.run(first)
-        rate, timed = mean(race([peer], first + steps)), range(first, first + steps)
-    return peer.total("tokens", timed) / peer.seconds(timed) / rate
-
-
-def search(case: Case, python: str, candidates: Sequence[str] | None, steps: int) -> str:
-    """The fastest of these `candidates`, or of the case's own."""
-    speeds = {}
-
-    def attempt(settings: str) -> float:
-        first = 1 + ("--compile" in settings.split())  # a whole model compiles again at its second length
-        try:
-            speeds[settings] = yield_of(runner(case, python, settings), first, steps)
-            print(f"{settings}: {speeds[settings] * 1e11:.1f} tokens/s for each 100 GFLOP/s", file=sys.stderr)
-        except RuntimeError as error:
-            print(f"{settings} failed: {error}", file=sys.stderr)
-        return speeds.get(settings, 0)
-
-    if candidates is None:
-        size, speed = 1, attempt(f"{case.peer} --micro 1")
-        largest = case.work["train"]["batch_size"] // (2 if case.launch else 1)
-        while 2 * size <= largest and (doubled := attempt(f"{case.peer} --micro {2 * size}")) > speed:
-            size, speed = 2 * size, doubled
-        candidates = [f"{other} --micro {size}" for other in case.others]
-    for settings in candidates:
-        attempt(settings)
+def heat(case: Case, python: str, candidates: Sequence[str], steps: int) -> str:
+    """The fastest of these settings. They take turns on the same steps, so the machine's drift can't choose."""
+    first = 1 + any("--compile" in settings.split() for settings in candidates)  # it compiles again at a second length
+    timed, peers = range(first, first + steps), {}
+    with ExitStack() as stack:
+        for settings in candidates:
+            peer = stack.enter_context(runner(case, python, settings))
+            try:
+                peer.run(first)
+                peers[settings] = peer
+            except RuntimeError as error:
+                print(f"{settings} failed: {error}", file=sys.stderr)
+        race(list(peers.values()), timed.stop)
+    speeds = {settings: peer.total("tokens", timed) / peer.seconds(timed) for settings, peer in peers.items()}
+    print("; ".join(f"{settings}: {speed:.1f} tokens/s" for settings, speed in speeds.items()), file=sys.stderr)
     return max(speeds, key=speeds.get)
+
+
+def fastest(case: Case, python: str, candidates: Sequence[str], steps: int) -> str:
+    """The winner of each heat meets the next few. All of a heat are in memory at once."""
+    best, *others = candidates
+    for start in range(0, max(len(others), 1), HEAT_SIZE - 1):
+        best = heat(case, python, [best, *others[start : start + HEAT_SIZE - 1]], steps)
+    return best
+
+
+def search(case: Case, python: str, steps: int) -> str:
+    largest = case.work["train"]["batch_size"] // (2 if case.launch else 1)
+    best = fastest(case, python, [f"{case.peer} --micro {size}" for size in (1, 2, 4, 8) if size <= largest], steps)
+    others = [f"{other} --micro {best.split()[-1]}" for other in case.others]
+    return fastest(case, python, [best, *others], steps) if others else best
 
 
 def loss_gap(ours: Runner, theirs: Runner, steps: int) -> float:
@@ -229,8 +231,10 @@ def main() -> None:
                 write_shared_prefix(Path(scratch, "prefix.jsonl"), options.data)
             if options.settings and len(options.settings) == 1 and not options.search_only:
                 [best] = options.settings
+            elif options.settings:
+                best = fastest(case, options.peers, options.settings, options.search_steps)
             else:
-                best = search(case, options.peers, options.settings, options.search_steps)
+                best = search(case, options.peers, options.search_steps)
             cells = [best] if options.search_only else compare(case, options.peers, best, options.steps)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

@@ -86,16 +86,19 @@ __getattr__ = lazy_attributes(
 )
 
 
-def train(config: "ConfigSource", task: "OwnTask" = None) -> dict[str, Any]:
+def train(
+    config: "ConfigSource", task: "OwnTask" = None, callback: Callable[[dict[str, Any]], object] | None = None
+) -> dict[str, Any]:
     """Run a training, or resume it, and return its summary: the content of `summary.json`.
 
     `config` is a loaded config, or anything that `load_config` takes. `task` replaces the task that it names: a
-    subclass of `Task`, or an instance of one.
+    subclass of `Task`, or an instance of one. `callback` gets each line of `metrics.jsonl`, on rank 0. If it
+    returns True, the run saves, writes its model and returns.
     """
     loaded = _before_torch(config, task)
     from isotrain.commands.train import train
 
-    return train(loaded, task)
+    return train(loaded, task, callback)
 
 
 def prepare(config: "ConfigSource", task: "OwnTask" = None) -> dict[str, Any]:
@@ -126,7 +129,10 @@ def plan(config: "ConfigSource", task: "OwnTask" = None, processes: int = 1, gpu
 
 
 def load_model(folder: str | PathLike[str], overrides: Sequence[str] = ()) -> Callable[..., Any]:
-    """A run's model, or an exported one, as a function that takes one input and the options of `isotrain generate`."""
+    """A run's model, or an exported one, as a function that takes the options of `isotrain generate`.
+
+    It answers one input, such as a prompt or a list of messages, or a list of inputs.
+    """
     check_platform()
     from isotrain.commands.generate import load_model
 

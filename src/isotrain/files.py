@@ -1,12 +1,14 @@
 """Writes files and folders so that a kill, a crash or a full disk leaves none half-written."""
 
 import hashlib
+import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -75,3 +77,10 @@ def is_occupied(path: Path) -> bool:
     if path.is_dir():
         return any(each.name != "lost+found" for each in path.iterdir())
     return path.is_file()
+
+
+def finite_only(value: Any) -> Any:
+    """For a JSON file, which has no NaN: a number that is not finite becomes None."""
+    if isinstance(value, Mapping):
+        return {key: finite_only(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -17,6 +17,7 @@ from typing_extensions import TypeVar
 from isotrain.config.sections import Split, TaskConfig
 from isotrain.config.validation import convert
 from isotrain.data.examples import Draw, Examples
+from isotrain.data.inputs import InputFormat, Request, plain_prompts
 from isotrain.errors import UserError, brief
 from isotrain.hub.location import Hub
 from isotrain.hub.weight_files import WeightFiles
@@ -28,6 +29,7 @@ from isotrain.parallel.groups import RankGroup
 from isotrain.parallel.layout import SplitAxis
 from isotrain.parallel.sequence import SequenceGroup
 from isotrain.parallel.world import World
+from isotrain.randomness.keys import derive, seeded
 from isotrain.tally import Tally
 from isotrain.terminal import log, printable
 from isotrain.weights.empty import shapes_only
@@ -97,10 +99,16 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
     #: A metric whose name ends in one of these should be low, or high.
     low_metric_endings: tuple[str, ...] = ("loss", "perplexity", "error", "cross_entropy")
     high_metric_endings: tuple[str, ...] = ("accuracy", "reward", "score", "margin", "f1", "precision", "recall")
+    high_metric_endings += ("exact_match", "rouge1", "rouge2", "rougeL", "bleu", "chrf")
     #: The time that one validation example takes, counted in training examples. The default `eval.every` grows with it.
     evaluation_cost = 1
     #: What `generate` takes beside strings, such as `list` for a conversation.
     other_inputs: tuple[type, ...] = ()
+    #: Whether `generate` takes a list of messages, and whether a string that it gets may be the name of a file.
+    takes_conversations = False
+    takes_files = True
+    #: Whether `generate` returns text, which `eval.metrics` can judge.
+    writes_text = True
     #: Whether `generate` works on the model that a config names, without a run and without having seen any data.
     generates_without_data = False
     #: Set by `eval` and `generate`: the config of the run. `self.config` is then the one that loads its export.
@@ -358,6 +366,25 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
         Keyword-only arguments that an override adds are the options that the command accepts.
         """
         raise UserError(f"task: {self.describe()} has no generate method")
+
+    def generate_batch(self, model: ModelT, requests: Sequence[Request]) -> list[Any]:
+        """What `generate` gives for each. Write this to answer several at once."""
+        answers = []
+        for request in requests:
+            with seeded(request.key):
+                answers.append(self.generate(model, request.given, request.number, **request.options))
+        return answers
+
+    def generation_key(self, index: int) -> int:
+        return derive(self.config.seed, "generate", index)
+
+    def input_format(self) -> InputFormat:
+        """How `generate --input` and `eval.metrics` read rows. By default, a row has its input under `prompt`."""
+        return plain_prompts()
+
+    def output_ids(self, text: str) -> list[int]:
+        """The tokens of an answer, for `eval.metrics`."""
+        return []
 
     def merge(self, exported: Path, folder: Path) -> None:
         """For `isotrain export --merge`: write the `exported` adapter, merged into its base, into `folder`."""

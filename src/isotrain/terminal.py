@@ -18,6 +18,7 @@ log = logging.getLogger("isotrain")
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
+_SECONDS_BETWEEN_LINES = 10
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -48,6 +49,18 @@ def counted(items: Iterable[T], description: str) -> Generator[T, None, None]:
     columns = BarColumn(), count, TimeElapsedColumn()
     with Progress(*columns, console=messages, transient=True, disable=not shows_bars()) as progress:
         yield from progress.track(items, description=description)
+
+
+def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[T]:
+    """A bar on a terminal. Without one, a line now and then."""
+    count = TextColumn("{task.description} {task.completed:,} of {task.total:,}", markup=False)
+    columns, last_line = (BarColumn(), count, TimeElapsedColumn()), time.monotonic()
+    with Progress(*columns, console=messages, transient=True, disable=not shows_bars(), redirect_stdout=False) as bar:
+        for done, item in enumerate(bar.track(items, total, description=description), start=1):
+            yield item
+            if not messages.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                log.info(f"{description} {done:,} of {total:,}")
+                last_line = time.monotonic()
 
 
 @contextmanager

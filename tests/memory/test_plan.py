@@ -73,7 +73,7 @@ def test_a_cap_that_is_too_small_exits_with_2_before_training(name, job, call, t
 
 def test_auto_gives_up_no_more_than_the_cap_demands(fixed_base):
     free = plan(llama(SMALL, "train.steps=2")).facts
-    assert free["choice"] == {"micro_batch_tokens": 1024, "recompute": 0, "offload": "none", "offload_parts": 0}
+    assert free["choice"] == {"micro_batch_tokens": 2560, "recompute": 0, "offload": "none", "offload_parts": 0}
     smallest = min(each["peak_bytes"] for each in free["alternatives"])
     caps = [int(1.04 * (smallest + share * (free["peak_bytes"] - smallest))) for share in (1, 0.5, 0)]
     ample, middle, tight = (plan(llama(SMALL, "train.steps=2", f"memory.cap={cap}")).facts for cap in caps)
@@ -90,7 +90,9 @@ def test_the_forecast_grows_with_neither_batch_nor_validation_nor_steps_but_with
     def peak(*overrides):
         return plan(llama(SMALL, "checkpoint.enabled=false", "runtime.compile=false", *overrides)).facts["peak_bytes"]
 
-    assert peak("train.steps=2") == peak("train={batch_size: 512, steps: 9999}", "data.validation.random_tokens=256")
+    assert peak("train={batch_size: 32, steps: 2}") == peak(
+        "train={batch_size: 512, steps: 9999}", "data.validation.random_tokens=256"
+    )
     long = {"prompt": "the cat " * 55, "completion": "a"}
     files = [write_jsonl(tmp_path / f"{n}.jsonl", make_rows(3000) + [long] * n) for n in (0, 1)]
     configs = [job("text", f"data.train={file}", "runtime.micro_batch_tokens=1") for file in files]
@@ -158,7 +160,7 @@ def test_the_choice_is_recorded_reused_and_changes_nothing(job, fixed_base, monk
     train_until(config, 2)
     first = recorded()
     assert "auto" not in (first["offload"], first["offload_parts"]) and (
-        first["recompute"] or first["micro_batch_tokens"] < 1024
+        first["recompute"] or first["micro_batch_tokens"] < 2560
     )
     monkeypatch.setattr(planning, "resident_bytes", lambda: 0)  # there would be room for more now
     isotrain.train(config)

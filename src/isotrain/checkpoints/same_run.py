@@ -128,10 +128,10 @@ def _changed_commits(config: TaskConfig, earlier: Earlier) -> Iterator[str]:
 
 def _changed_data(data: RunData, earlier: Earlier) -> dict[str, str]:
     then = earlier.summary["data"]
-    may_be_same = [split for split, each in data.splits.items() if then[split] and then[split]["examples"] == len(each)]
+    may_be_same = [split for split, each in data.splits.items() if (then.get(split) or {}).get("examples") == len(each)]
     now = data.identity(as_first_release=may_be_same if earlier.predates_computed_order else ())
-    changed = [split for split in now if then[split] != now[split]]
-    return {split: f"data.{split} was {_describe(then[split])}, and is {_describe(now[split])}" for split in changed}
+    changed = [split for split in now | then if then.get(split) != now.get(split)]
+    return {each: f"data.{each} was {_describe(then.get(each))}, and is {_describe(now.get(each))}" for each in changed}
 
 
 def _describe(content: Mapping[str, Any] | None) -> str:

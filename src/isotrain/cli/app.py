@@ -41,6 +41,12 @@ Nproc = Annotated[int | None, Option(min=1, metavar="N", help="How many processe
 DeepSpeed = Annotated[Path | None, Option(metavar="JSON", help="A DeepSpeed config, whose settings to add.")]
 Which = Annotated[str | None, Option(metavar="STEP|last|best", help="Take a checkpoint, not the run's model folder.")]
 Weights = Annotated[Literal["live", "ema"] | None, Option(help="Of a checkpoint. Default: ema, if the run keeps it.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt, for a chat model.")]
+MaxNewTokens = Annotated[int | None, Option(min=1, help="The most tokens in an answer. Default for text: 256.")]
+Temperature = Annotated[float | None, Option(min=0, help="Default: 0, which always takes the likeliest token.")]
+TopP = Annotated[float | None, Option(min=0, max=1, help="Nucleus sampling. Default: 1, which keeps every token.")]
+Seed = Annotated[int | None, Option(min=0, help="The seed for sampling. Default: the run's.")]
+Images = Annotated[list[Path] | None, Option(metavar="FILE", help="Vision: a picture. Repeatable.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -204,9 +210,13 @@ def preview(
 
 @app.command("eval")
 def evaluate(
-    run: Run, overrides: Overrides = None, checkpoint: Which = None, weights: Weights = None, nproc: Nproc = None
+    run: Annotated[Path, Argument(metavar="RUN|CONFIG", help="A run, a checkpoint, an exported model or a config.")],
+    overrides: Overrides = None,
+    checkpoint: Which = None,
+    weights: Weights = None,
+    nproc: Nproc = None,
 ) -> None:
-    """Evaluate a run's model, and print its metrics as JSON.
+    """Evaluate a run's model, and print its metrics as JSON. For a config, that is the model before any training.
 
     Example: isotrain eval runs/demo data.validation=test.jsonl
     """
@@ -231,10 +241,19 @@ def generate(
         list[str] | None, Argument(metavar="[AUDIO|KEY=VALUE]...", help="Files, and settings.")
     ] = None,
     prompt: Annotated[list[str] | None, Option("--prompt", "-p", help="Repeatable. Default: standard input.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Default: the run's.")] = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest answer. For text, 256.")] = None,
-    temperature: Annotated[float | None, Option(min=0, help="Text: 0, the default, takes the likeliest token.")] = None,
-    image: Annotated[list[Path] | None, Option(metavar="FILE", help="Vision: a picture. Repeatable.")] = None,
+    source: Annotated[
+        str | None, Option("--input", "-i", metavar="FILE", help="A table, or a folder of recordings or pictures.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", help="With --input, a .jsonl file. For a video, an .mp4 or .gif (video-N.mp4)."),
+    ] = None,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    image: Images = None,
     beams: Annotated[int | None, Option(min=1, help="Speech. Default: eval.beams.")] = None,
     instruction: Annotated[str | None, Option(help="Speech. Default: data.instruction.")] = None,
     language: Annotated[str | None, Option(help="Whisper. Default: as in training.")] = None,
@@ -246,7 +265,6 @@ def generate(
     guidance: Annotated[float | None, Option(min=0, help="Video: 1 is none. Default: eval.guidance.")] = None,
     first_frame: Annotated[Path | None, Option(metavar="IMAGE", help="Video: a picture to start with.")] = None,
     redraw: Annotated[float | None, Option(min=0, max=1, help="Video: how far that picture may change.")] = None,
-    out: Annotated[Path | None, Option("--out", "-o", help="Video: an .mp4 or .gif. Default: video-N.mp4.")] = None,
     option: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Repeatable. For your own task.")] = None,
     checkpoint: Which = None,
     weights: Weights = None,
@@ -254,15 +272,18 @@ def generate(
 ) -> None:
     """Let a run's model answer prompts, with text or video, score texts, or transcribe audio files.
 
-    Example: isotrain generate runs/shapes --prompt "a red circle moving up" --out red.gif
+    Example: isotrain generate runs/chat --input questions.csv --out answers.jsonl
     """
     from isotrain.errors import UserError
 
     files = [each for each in arguments or [] if "=" not in each or os.path.isfile(each)]  # noqa: PTH113 (the Path form raises on a long name)
     overrides = [each for each in arguments or [] if each not in files]
-    prompts = [*(prompt or []), *files]
-    if not prompts and sys.stdin.isatty():
-        raise UserError("give audio files, or a prompt with --prompt or on standard input")
+    if source is not None and (prompt or files):
+        raise UserError(
+            "--input: give it or single prompts, not both. For pictures, data.caption_prompt sets the question"
+        )
+    if source is None and not prompt and not files and sys.stdin.isatty():
+        raise UserError("give --prompt TEXT, --input FILE, audio files, or a prompt on standard input")
     from isotrain.cli.ranks import with_trained_model
     from isotrain.config.loading import parse_overrides
     from isotrain.terminal import printable
@@ -271,6 +292,8 @@ def generate(
     options = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
+        "top_p": top_p,
+        "system": system,
         "image": image or None,
         "beams": beams,
         "instruction": instruction,
@@ -283,20 +306,58 @@ def generate(
         "guidance": guidance,
         "first_frame": first_frame,
         "redraw": redraw,
-        "out": out,
-    }
+        "out": out if source is None else None,
+    } | dict(parse_overrides(option or []))
 
     def command(world: "World") -> None:
+        from isotrain.commands.answer_file import answer_file
         from isotrain.commands.generate import generate
         from isotrain.commands.trained import Trained
 
-        inputs = prompts or [world.on_main(lambda: sys.stdin.read().removesuffix("\n"))]
         trained = Trained(run, overrides, checkpoint, weights, world)
-        for answer in generate(trained, inputs, options | dict(parse_overrides(option or []))):
+        if source is not None:
+            answer_file(trained, source, out, options)
+            return
+        prompts = prompt or ([] if files else [world.on_main(lambda: sys.stdin.read().removesuffix("\n"))])
+        for answer in generate(trained, prompts, files, options):
             if world.is_main:
                 print(printable(answer), flush=True)
 
     with_trained_model(overrides, nproc, command)
+
+
+@app.command()
+def chat(
+    run: Run,
+    overrides: Overrides = None,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    image: Images = None,
+    checkpoint: Which = None,
+    weights: Weights = None,
+) -> None:
+    """Hold a conversation with a run's model.
+
+    Example: isotrain chat runs/chat --system "Answer in one sentence."
+    """
+    from isotrain.cli.ranks import with_trained_model
+    from isotrain.errors import UserError
+
+    if "WORLD_SIZE" in os.environ:
+        raise UserError("chat runs in one process; start it without torchrun")
+    settings = [*(overrides or []), *([] if seed is None else [f"seed={seed}"])]
+    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
+
+    def command(world: "World") -> None:
+        from isotrain.commands.chat import chat
+        from isotrain.commands.trained import Trained
+
+        chat(Trained(run, settings, checkpoint, weights, world), options | {"system": system, "image": image or None})
+
+    with_trained_model(settings, None, command)
 
 
 @app.command()
@@ -305,13 +366,16 @@ def export(
     folder: Annotated[Path, Argument(metavar="FOLDER", help="A new folder for the model and its tokenizer.")],
     overrides: Overrides = None,
     merge: Annotated[bool, Option(help="Merge a LoRA adapter into its base model.")] = False,
+    dtype: Annotated[
+        Literal["fp32", "bf16", "fp16"] | None, Option(help="The type of the weights. Default: as the run stored them.")
+    ] = None,
     checkpoint: Which = None,
     weights: Weights = None,
     nproc: Nproc = None,
 ) -> None:
     """Write a run's model in the form that its own ecosystem loads.
 
-    Example: isotrain export runs/chat my-model --merge
+    Example: isotrain export runs/chat my-model --merge --dtype bf16
     """
     from isotrain.cli.ranks import with_trained_model
     from isotrain.terminal import say
@@ -320,7 +384,7 @@ def export(
         from isotrain.commands.export import export
         from isotrain.commands.trained import Trained
 
-        export(Trained(run, overrides or [], checkpoint, weights, world), folder, merge)
+        export(Trained(run, overrides or [], checkpoint, weights, world), folder, merge, dtype)
         if world.is_main:
             say(f"The model is in {folder}")
 

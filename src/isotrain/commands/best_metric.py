@@ -2,6 +2,7 @@
 
 from isotrain.checkpoints.state import State
 from isotrain.commands.job import Job
+from isotrain.commands.validation import Validation
 from isotrain.config.sections import Eval
 from isotrain.errors import UserError, suggest
 from isotrain.run.best import BestMetric
@@ -9,21 +10,19 @@ from isotrain.task import Task
 from isotrain.terminal import log
 
 
-def choose_best_metric(job: Job, state: State) -> BestMetric:
-    """A metric that the config names is looked for now, on one example, and not after hours of training."""
-    settings, validation = job.config.eval, job.data.validation
-    name = settings.best_by or job.task.best_by
-    if validation is None and (settings.best_by is not None or settings.greater_is_better is not None):
-        key = "eval.greater_is_better" if settings.best_by is None else "eval.best_by"
-        raise UserError(f"{key}: the run has no validation data to choose a best model on")
-    if validation is not None and settings.best_by is not None:
-        known = state.engine.evaluate(validation, limit=1).keys() - {"val_samples"}
-        if name not in known:
-            hint, names = suggest(name, known) or ".", ", ".join(sorted(known))
-            raise UserError(f"eval.best_by: there is no metric {name!r}{hint} The metrics are {names}")
+def choose_best_metric(job: Job, state: State, validation: Validation) -> BestMetric:
+    """The metrics that the config names are tried now, on one example, and not after hours of training."""
+    settings, name = job.config.eval, job.config.eval.best_by or job.task.best_by
+    for key in ("best_by", "greater_is_better", "patience"):
+        if not validation.sets and getattr(settings, key) is not None:
+            raise UserError(f"eval.{key}: the run has no validation data to choose a best model on")
+    known = validation.metric_names() if settings.best_by is not None or settings.metrics else set()
+    if settings.best_by is not None and name not in known:
+        hint, names = suggest(name, known) or ".", ", ".join(sorted(known))
+        raise UserError(f"eval.best_by: there is no metric {name!r}{hint} The metrics are {names}")
 
     metric = BestMetric(name, _greater_is_better(name, settings, job.task))
-    if validation is not None and metric != (Task.best_by, False):
+    if validation.sets and metric != (Task.best_by, False):
         log.info(f"The best model is the one with the {'highest' if metric.greater_is_better else 'lowest'} {name}.")
     if state.summary["best_step"] is not None and state.summary.get("best_by", metric._asdict()) != metric._asdict():
         log.warning("The best model is now chosen differently. Of the earlier ones, only the best so far counts.")

@@ -12,6 +12,7 @@ from isotrain.config.sections import TaskConfig
 from isotrain.errors import UserError
 from isotrain.parallel.gpus import local_device
 from isotrain.parallel.world import World
+from isotrain.run.best import is_out_of_patience
 from isotrain.run.record import new_summary
 from isotrain.tasks.user_code import source_digest
 from isotrain.terminal import log
@@ -33,7 +34,11 @@ class Start:
     @property
     def is_finished(self) -> bool:
         earlier = self.earlier
-        return earlier is not None and earlier.finished and earlier.summary["steps"] == self.job.data.steps
+        if earlier is None or not earlier.finished or earlier.summary["steps"] != self.job.data.steps:
+            return False
+        # A run that has stopped early goes on if it is given more patience.
+        has_more_to_do = earlier.checkpoint is not None and earlier.summary["step"] < self.job.data.steps
+        return not has_more_to_do or is_out_of_patience(self.job.config.eval, earlier.summary)
 
     def check_checkpoint_is_still_there(self) -> None:
         """The run that this one branches from may still be training, and removing its older checkpoints."""
@@ -54,6 +59,8 @@ class Start:
             else:
                 restarts = [*then.get("resumed_at", []), checkpoint.step]
                 summary = then | {"checkpoint_step": checkpoint.step, "resumed_at": restarts}
+        if checkpoint is None or self.is_branch:
+            summary["started"] = self.job.task.first_day
         has_new_data = "train" in self.changed_splits
         if has_new_data:
             summary.pop("sources", None)

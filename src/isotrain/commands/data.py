@@ -1,10 +1,13 @@
 """A run's examples, prepared once and the same on every rank."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
 from isotrain.caching import cache_folder, content_key
+from isotrain.config.parts import TableData
 from isotrain.config.sections import Split, TaskConfig
 from isotrain.data.cache import recording_keys
 from isotrain.data.examples import Examples
@@ -12,7 +15,7 @@ from isotrain.data.features import FeatureCache
 from isotrain.data.memos import remembered
 from isotrain.data.order import Order
 from isotrain.data.reading import HELD_OUT
-from isotrain.data.run_data import RunData, count_steps
+from isotrain.data.run_data import RunData, count_steps, validation_key
 from isotrain.errors import UserError
 from isotrain.memory.allocator import trim_heap
 from isotrain.parallel.files import share_folder
@@ -29,14 +32,46 @@ _MOST_COMPARED_TOKENS = 2**25
 
 def list_data(task: Task, config: TaskConfig, world: World) -> RunData:
     """No encoder runs yet."""
-    training, validation = load_examples(task, "train", world), load_examples(task, "validation", world)
+    training, validation_sets = load_examples(task, "train", world), load_validation_sets(task, world)
     if training is None:
         raise UserError("data.train: required")
     batch_size, shuffle = config.train.batch_size, config.data.shuffle
     order = Order(len(training), batch_size, config.seed, shuffle, training.mixture, task.steps_per_batch)
-    if validation is not None:
-        world.on_main(lambda: _warn_of_overlap(training, validation))
-    return RunData(training, validation, order, count_steps(config.train, training, order))
+    for name, validation in validation_sets.items():
+        world.on_main(partial(_warn_of_overlap, training, validation, f"data.{validation_key(name)}"))
+    return RunData(training, validation_sets, order, count_steps(config.train, training, order))
+
+
+def validation_names(config: object) -> list[str]:
+    """One empty name, unless `data.validation` has named sets."""
+    data = getattr(config, "data", None)
+    return list(data.validation) if isinstance(data, TableData) and isinstance(data.validation, dict) else [""]
+
+
+@contextmanager
+def choosing_validation_set(task: Task, name: str) -> Iterator[None]:
+    """Meanwhile the task's config has this set as its only one, so no task needs to know of names."""
+    if not name:
+        yield
+        return
+    sets = task.config.data.validation
+    task.config = task.config.replace(data=task.config.data.replace(validation=sets[name]))
+    log.info(f"The validation set {name}:")
+    try:
+        yield
+    except UserError as error:
+        raise UserError(re.sub(r"^data\.validation(?=:)", f"data.validation.{name}", str(error))) from None
+    finally:
+        task.config = task.config.replace(data=task.config.data.replace(validation=sets))
+
+
+def load_validation_sets(task: Task, world: World) -> dict[str, Examples]:
+    sets = {}
+    for name in validation_names(getattr(task, "config", None)):
+        with choosing_validation_set(task, name):
+            if (examples := load_examples(task, "validation", world)) is not None:
+                sets[name] = examples
+    return sets
 
 
 def load_examples(task: Task, split: Split, world: World) -> Examples | None:
@@ -65,12 +100,12 @@ def load_examples(task: Task, split: Split, world: World) -> Examples | None:
     return examples
 
 
-def _warn_of_overlap(training: Examples, validation: Examples) -> None:
+def _warn_of_overlap(training: Examples, validation: Examples, key: str) -> None:
     trained_on = training.file_digests()
     if trained_on and len(training) * training.mean_size(range(len(training))) > _MOST_COMPARED_TOKENS:
-        log.info("data.train is large, so only its files are compared with data.validation, and not its examples.")
+        log.info(f"data.train is large, so only its files are compared with {key}, and not its examples.")
         if shared := [name for digest, name in validation.file_digests().items() if digest in trained_on]:
-            log.warning(f"data.validation: {shared[0]} is also in data.train, so its metrics flatter the model.")
+            log.warning(f"{key}: {shared[0]} is also in data.train, so its metrics flatter the model.")
         return
 
     def compare() -> list[int]:
@@ -84,14 +119,18 @@ def _warn_of_overlap(training: Examples, validation: Examples) -> None:
     count, total, first = remembered(content_key("overlap", identity), compare) if is_known_by_content else compare()
     if count:
         log.warning(
-            f"data.validation: {count:,} of its {total:,} examples are also in data.train, such as "
+            f"{key}: {count:,} of its {total:,} examples are also in data.train, such as "
             f"number {first}, so its metrics flatter the model."
         )
 
 
 def prepare_data(data: RunData, world: World) -> None:
+    prepare_examples(data.splits.values(), world)
+
+
+def prepare_examples(splits: Iterable[Examples], world: World) -> None:
     """Run the frozen encoders, and whatever else the examples leave until the run is known to fit."""
-    for examples in data.splits.values():
+    for examples in splits:
         if (cache := examples.frozen_features()) is not None:
             _encode_on_all_ranks(cache, world)
         main_process_first(examples.prepare, world)

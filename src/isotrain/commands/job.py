@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from isotrain.commands.data import list_data, main_process_first
 from isotrain.config.sections import TaskConfig
+from isotrain.config.unsupported import refusal
 from isotrain.config.validation import convert
 from isotrain.data.run_data import RunData
 from isotrain.engine.plan import Plan
@@ -72,7 +73,8 @@ def task_class(config: TaskConfig, hub: Hub, exported: Path | None = None) -> ty
     if names_a_file(config.task):
         return load_task_class(config.task)
     if config.task not in BUILTIN:
-        raise UserError(f"task: expected {', '.join(BUILTIN)} or FILE.py:Class, got {config.task!r}")
+        expected = f"task: expected {', '.join(BUILTIN)} or FILE.py:Class, got {config.task!r}"
+        raise UserError(refusal("task", config.task) or expected)
     return builtin_class(config if isinstance(config, Config) else convert(config, Config, ""), hub, exported)
 
 

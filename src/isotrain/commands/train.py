@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,14 @@ from isotrain.commands.best_metric import choose_best_metric
 from isotrain.commands.continuing import Start, find_start
 from isotrain.commands.data import prepare_data
 from isotrain.commands.job import Job, OwnTask, checked, logging_for
+from isotrain.commands.output_metrics import OutputMetrics
 from isotrain.commands.reference import load_starting_weights, reference_pass_for, score_with_separate_reference
 from isotrain.commands.starting import choose_plan, find_origin, start_engine
+from isotrain.commands.validation import Validation
 from isotrain.config.fields import value_at
 from isotrain.config.sections import Optimizer, TaskConfig
+from isotrain.data.examples import RowCounts
+from isotrain.data.run_data import RunData
 from isotrain.engine.engine import Engine
 from isotrain.engine.update import Updater
 from isotrain.errors import Stopped, brief
@@ -30,10 +35,11 @@ from isotrain.parallel.gpus import local_device, warn_of_unusable_gpu
 from isotrain.parallel.signals import stop_requests
 from isotrain.parallel.world import World, join_world
 from isotrain.planner.estimates import Forecast
+from isotrain.run.best import SINCE_BEST
 from isotrain.run.folder import FORMAT_VERSION, STABLE_STEPS, RunFolder, to_json
 from isotrain.run.profile import Profiler
 from isotrain.run.progress import StepProgress
-from isotrain.run.record import Record, describe_metrics
+from isotrain.run.record import Callback, Record, describe_metrics
 from isotrain.run.trackers import check_installed
 from isotrain.tasks.user_code import source_digest
 from isotrain.terminal import log, working
@@ -41,7 +47,7 @@ from isotrain.versions import library_versions
 from isotrain.weights.quantized import parameter_count
 
 
-def train(original: TaskConfig, task: OwnTask = None) -> dict[str, Any]:
+def train(original: TaskConfig, task: OwnTask = None, callback: Callback | None = None) -> dict[str, Any]:
     config = checked(original)
     check_installed(config)
     world = join_world(config)
@@ -55,13 +61,18 @@ def train(original: TaskConfig, task: OwnTask = None) -> dict[str, Any]:
         start = find_start(original, config, task, world, find_earlier(folder, world))
         job = start.job
         if start.is_finished:
-            log.info(f"This run is finished: all {job.data.steps:,} steps are done.")
             summary = world.on_main(folder.read_summary)
+            is_whole = summary["step"] == job.data.steps
+            log.info(
+                f"This run is finished: all {job.data.steps:,} steps are done." if is_whole else "This run is finished."
+            )
             _conclude(summary, folder)
             return summary
 
+        output_metrics = OutputMetrics(job.task, job.config, list(job.data.validation_sets))
         state = _prepare_state(start, world)
-        best_metric = choose_best_metric(job, state)
+        validation = Validation(state.engine, job.data.validation_sets, output_metrics)
+        best_metric = choose_best_metric(job, state, validation)
         steps_left, validates = job.data.steps - state.summary["step"], job.data.validation is not None
         folder.reserved_bytes = world.on_main(lambda: check_room(state, folder, steps_left, validates))
         world.on_main(lambda: folder.begin(state.config, state.summary, job.data.skipped()))
@@ -69,9 +80,10 @@ def train(original: TaskConfig, task: OwnTask = None) -> dict[str, Any]:
         if world.is_main:
             log_to(folder.log)
         with StepProgress(state.summary["step"], job.data.steps) as progress:
-            record = Record(state.config, folder, progress, state.summary)
+            record = Record(state.config, folder, progress, state.summary, callback)
             profiler = Profiler(record, job.data.steps, config.runtime.profile)
-            loop = Loop(state, job.data, best_metric, record, Saver(state, folder), profiler)
+            evaluate = partial(validation.evaluate, job.data.training)
+            loop = Loop(state, job.data, best_metric, record, Saver(state, folder), profiler, evaluate)
             _run(loop, before=lambda: _restore_best_model(loop, start.checkpoint))
         _conclude(record.summary, folder)
     return json.loads(to_json({"format_version": FORMAT_VERSION, **record.summary}))
@@ -167,10 +179,10 @@ def _run(loop: Loop, before: Callable[[], None]) -> None:
                 _save_after_error(loop)
             record.close("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
-        finished = record.step == loop.data.steps
+        finished = loop.is_finished
         record.summary |= loop.engine.facts
         world.each(lambda: record.close("finished" if finished else "stopped"))
-    if finished:
+    if finished or record.is_called_off:
         return
     if not loop.saver.settings.enabled:
         raise Stopped(f"Stopped after step {record.step}, without a checkpoint.")
@@ -190,6 +202,13 @@ def _save_after_error(loop: Loop) -> None:
 
 
 def _conclude(summary: dict[str, Any], folder: RunFolder) -> None:
+    if summary["status"] == "stopped":
+        log.info(f"The callback has stopped the run after step {summary['step']:,} of {summary['steps']:,}.")
+    elif summary["step"] < summary["steps"]:
+        log.info(
+            f"Stopped early, after step {summary['step']:,} of {summary['steps']:,}: {summary[SINCE_BEST]} evaluations "
+            "in a row brought no better model. With a higher eval.patience, the same command goes on."
+        )
     spent = timedelta(seconds=round(summary["seconds"]))
     loss = math.nan if summary.get("loss") is None else summary["loss"]
     log.info(f"{summary['step']:,} steps on {summary['tokens']:,} tokens took {spent}; the last loss was {loss:.4f}")
@@ -200,6 +219,11 @@ def _conclude(summary: dict[str, Any], folder: RunFolder) -> None:
     log.info(f"The model is in {folder.model}")
     if folder.report.is_file():
         log.info(f"The report is {folder.report}")
+
+
+def _validation_rows(data: RunData) -> dict[str, Any] | None:
+    rows = [each.rows for each in data.validation_sets.values()]
+    return sum(rows, RowCounts()).summary() if rows else None
 
 
 def _announce(engine: Engine, job: Job, forecast: Forecast) -> dict[str, Any]:
@@ -221,7 +245,7 @@ def _announce(engine: Engine, job: Job, forecast: Forecast) -> dict[str, Any]:
     return {
         "steps": data.steps,
         "rows": data.training.rows.summary(),
-        "validation_rows": None if data.validation is None else data.validation.rows.summary(),
+        "validation_rows": _validation_rows(data),
         "data": data.identity(),
         "order": "listed" if data.order.is_listed else "computed",
         "task_source": source_digest(job.config.task),

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -42,6 +42,7 @@ from isotrain.engine.task_state import load_exported_state
 from isotrain.errors import UserError
 from isotrain.hub.loading import check_weights
 from isotrain.hub.location import Hub
+from isotrain.hub.model_card import Results
 from isotrain.hub.notes import read_notes
 from isotrain.parallel.files import sees_main_folder
 from isotrain.parallel.gpus import local_device, warn_of_unusable_gpu
@@ -188,7 +189,12 @@ class OpenedModel:
         task = _restored(chosen(config), checkpoint.state["task"])
         engine = self._engine(task, config)
         self._load_checkpoint(engine, checkpoint)
-        with gathered_export(engine, with_commits(config, task.hub_commits), scratch=self.folder) as write:
+        # In fp32, whatever the run's own export has. An evaluation of it is then exact, and `export` converts it.
+        recorded = with_commits(config.replace(model=config.model.replace(export_dtype="fp32")), task.hub_commits)
+        results = Results.of(checkpoint.state["summary"], checkpoint.step)
+        if self.trained.weights == "live" and has_average(checkpoint):  # the scores are those of the average
+            results = results._replace(after={})
+        with gathered_export(engine, recorded, results, self.folder) as write:
             self.world.on_main(lambda: write(self.folder))
 
     def _load_checkpoint(self, engine: Engine, checkpoint: Checkpoint) -> None:
@@ -215,9 +221,9 @@ class OpenedModel:
         task.trained_config, task.overridden_keys = self.config, frozenset(self._overridden)
         return _restored(task, notes.learnt if notes else None), config
 
-    def score_with_reference(self, task: Task, config: TaskConfig, examples: Examples) -> None:
+    def score_with_reference(self, task: Task, config: TaskConfig, splits: Mapping[str, Examples]) -> None:
         """Before the model is loaded. The reference is the run's own, and never the model that the run has trained."""
-        references = ReferencePass(task, {"validation": examples})
+        references = ReferencePass(task, splits)
         if not references.is_needed:
             return
         try:

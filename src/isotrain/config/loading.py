@@ -10,6 +10,7 @@ import yaml
 
 from isotrain import limits
 from isotrain.config.fields import Section, Trait, Tree, keys_with, parent_of, settings_of
+from isotrain.config.parts import SOURCE_KEYS
 from isotrain.config.yaml_text import dump_yaml, parse_yaml
 from isotrain.errors import UserError, brief
 
@@ -73,16 +74,18 @@ def anchor_paths(tree: Tree, folder: Path, config_class: type[Section]) -> None:
     for key in keys_with(Trait.PATH, config_class):
         parent, leaf = parent_of(tree, key)
         if leaf in parent:
-            parent[leaf] = _anchored(parent[leaf], folder)
+            parent[leaf] = _anchored(parent[leaf], folder, may_name_sets=key == "data.validation")
     if isinstance(tree.get("output"), os.PathLike):
         tree["output"] = os.fspath(tree["output"])
 
 
-def _anchored(value: object, folder: Path) -> object:
+def _anchored(value: object, folder: Path, may_name_sets: bool = False) -> object:
     if isinstance(value, list):
         return [_anchored(item, folder) for item in value]
     if isinstance(value, dict):
-        return value | {key: _anchored(value[key], folder) for key in ("source", "tokens") if key in value}
+        names_sets = not value.keys() & {*SOURCE_KEYS, "source"}
+        paths = [key for key in value if key in ("source", "tokens") or (names_sets and may_name_sets)]
+        return value | {key: _anchored(value[key], folder) for key in paths}
     if isinstance(value, str) and (code := re.fullmatch(r"(.+\.py)(:\w+)", value)):
         return anchored_path(code[1], folder) + code[2]
     if isinstance(value, str | os.PathLike) and str(value):

@@ -1,8 +1,10 @@
 """Settings that several tasks read. A task's sections inherit the ones that apply to it."""
 
+import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
+from pydantic_core import PydanticKnownError
 
 from isotrain.config.fields import (
     Auto,
@@ -58,6 +60,12 @@ class Lora(Section):
     """Dropout on the inputs of the LoRA matrices. Default: 0, or the dropout of `adapter`."""
     targets: Annotated[list[Name], Field(min_length=1)] | None = None
     """The layers to adapt, by name. Default: linear layers and experts, but no output layer, router or tower."""
+    use_dora: bool = False
+    """Trains DoRA, which learns the length of each output's weights apart from their direction."""
+    use_rslora: bool = False
+    """Rank-stabilised LoRA: the update is scaled by alpha over the square root of the rank."""
+    modules_to_save: list[Name] = []
+    """Modules that are trained in full beside the adapter and saved with it, such as `lm_head` or `norm`."""
     adapter: ModelName | None = None
     """A trained adapter to go on with."""
 
@@ -65,6 +73,12 @@ class Lora(Section):
 class AdaptableModel(NamedModel):
     lora: Lora | None = None
     """Trains a LoRA adapter in place of the model's weights. `{}` takes the defaults."""
+
+    @model_validator(mode="after")
+    def _dora_needs_floats(self) -> Self:
+        if self.lora is not None and self.lora.use_dora and self.quantize is not None:
+            raise ValueError("model.lora.use_dora: isotrain has no DoRA on a quantised base; leave out one of the two")
+        return self
 
 
 class TransformersModel(AdaptableModel):
@@ -109,6 +123,20 @@ class SyntheticData(Section):
 
 Source = Files | HubData | TokenFiles | Annotated[list[Weighted], Field(min_length=1)]
 
+#: The keys of the forms that a source may have. A mapping with any of them is such a form, and no list of named sets.
+SOURCE_KEYS = {"hub", "subset", "split", "revision", "tokens", "dtype", "random_tokens", "rows", "shapes"}
+
+
+def _not_a_source_key(name: str) -> str:
+    if name in SOURCE_KEYS:
+        raise PydanticKnownError("extra_forbidden")
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ValueError(f"data.validation: the name of a set is made of letters, digits, _ and -, got {name!r}")
+    return name
+
+
+SetName = Annotated[str, AfterValidator(_not_a_source_key)]
+
 # A resumed run compares its data by content, so these may change.
 T = TypeVar("T")
 TrainSource = Annotated[
@@ -119,8 +147,8 @@ TrainSource = Annotated[
     Trait.TRAINING_ONLY,
 ]
 ValidationSource = Annotated[
-    T | None,
-    Field(description="The validation data, in the same forms."),
+    T | Annotated[dict[SetName, T], Field(min_length=1)] | None,
+    Field(description="The validation data, in the same forms; or [several named sets](evaluating.md#named-sets)."),
     Trait.PATH,
     Trait.MAY_CHANGE_ON_RESUME,
     Replaces("holdout"),
@@ -145,7 +173,9 @@ class TableData(Data):
     limit, or 300)."""
 
     def source(self, split: Split) -> Source | SyntheticData | None:
-        return self.train if split == "train" or self.holdout else self.validation
+        source = self.train if split == "train" or self.holdout else self.validation
+        assert not isinstance(source, dict), "a task is given one of the named sets at a time"
+        return source
 
     @model_validator(mode="after")
     def _known_encoding(self) -> Self:
@@ -161,7 +191,8 @@ class TableData(Data):
             raise ValueError("set data.validation or data.holdout, not both")
         if self.holdout and isinstance(self.source("train"), SyntheticData):
             raise ValueError("data.holdout: made-up data needs none; give data.validation in the same form")
-        if isinstance(self.validation, list) and isinstance(self.validation[0], Weighted):
+        sets = self.validation.values() if isinstance(self.validation, dict) else [self.validation]
+        if any(isinstance(each, list) and isinstance(each[0], Weighted) for each in sets):
             raise ValueError("data.validation: every row counts once, so it takes a plain list and no weights")
         return self
 

@@ -35,6 +35,8 @@ class Model(Section):
     """[Patterns](config.md#patterns) of parameters not to train."""
     quantize: Annotated[Literal["nf4"] | None, Trait.APPLIES_AFTER_TRAINING] = None
     """Holds the blocks' frozen matrices [in 4 bits](large-models.md#qlora). With `lora`, that is QLoRA."""
+    export_dtype: Annotated[Precision, Trait.MAY_CHANGE_ON_RESUME] = "fp32"
+    """The type in which the run's `model/` stores its weights. Checkpoints always hold fp32."""
     commits: Annotated[dict[Name, Name], Trait.MAY_CHANGE_ON_RESUME] = {}
     """The [commit](hub.md#revisions) that each hub name stands for. The run records these, and keeps to them."""
 
@@ -159,6 +161,12 @@ class Eval(Section):
     """The validation metric that chooses the [best model](runs.md#the-best-model). Default: the task's own."""
     greater_is_better: bool | None = None
     """Whether that metric should be high. Default: [by its name](runs.md#the-best-model)."""
+    patience: Count | None = None
+    """Stops the run [early](evaluating.md#stopping-early) after this many evaluations in a row without a new best
+    model. Default: the run never stops early."""
+    metrics: Annotated[list[PathName], Trait.APPLIES_AFTER_TRAINING] = []
+    """[Metrics of the model's generated outputs](evaluating.md#metrics-of-generated-outputs) on the validation data:
+    `exact_match`, `rouge`, `bleu`, `chrf`, or your own as `FILE.py:function`."""
 
 
 class Checkpoint(Section):

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from isotrain.config.fields import Section, Setting, Tree, is_section, settings_of
+from isotrain.config.unsupported import refusal
 from isotrain.errors import UserError, suggest
 
 S = TypeVar("S", bound=Section)
@@ -89,7 +90,7 @@ def _explain(errors: list[ErrorDetails], tree: Tree, known: list[str]) -> str:
     for key, error in found:
         without_indices = ".".join(part for part in key.split(".") if not part.isdigit())
         if error["type"] in ("extra_forbidden", "invalid_key") and without_indices not in known:
-            return f"{key}: unknown key{_nearest_key(without_indices, known)}"
+            return refusal(key, error["input"]) or f"{key}: unknown key{_nearest_key(without_indices, known)}"
 
     def specificity(item: tuple[str, ErrorDetails]) -> tuple[bool, int]:
         key, error = item
@@ -102,6 +103,8 @@ def _explain(errors: list[ErrorDetails], tree: Tree, known: list[str]) -> str:
         return f"{key}: required"
     if error["type"] == "value_error":
         return error["msg"].removeprefix("Value error, ")
+    if error["type"] == "literal_error" and (answer := refusal(key, error["input"])):
+        return answer
     wanted = dict.fromkeys(
         "a section of keys" if each["type"] == "model_type" else each["msg"].removeprefix("Input should be ")
         for other, each in found

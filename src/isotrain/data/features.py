@@ -90,3 +90,12 @@ class FeatureCache:
         for encoding in self.encodings:
             encoding.fill()
             encoding.free()
+
+
+def open_features(cache: FeatureCache | None, keep_encoder_loaded: Callable[[], None]) -> Features | None:
+    """For a data set with one frozen encoder. None if that is to run on the fly."""
+    if cache is None or not cache.is_used:
+        keep_encoder_loaded()
+        return None
+    cache.fill()
+    return cache.encodings[0].features

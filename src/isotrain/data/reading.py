@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice, repeat
 from typing import TypeVar
 
@@ -104,9 +103,19 @@ class Reading:
 
     def rows(self, part: Part, glance: bool = False) -> Iterator[Row]:
         rows = part.rows(self._wanted, Dialect(self.settings.encoding, self._fits, glance))
+        return map(self._with_our_names, rows) if self.settings.columns or self._chats else rows
+
+    def _with_our_names(self, row: Row) -> Row:
         if self.settings.columns:
-            rows = map(partial(Row.with_names, columns=self.settings.columns), rows)
-        return rows if self._chats is None else map(self._chats.as_manifest_row, rows)
+            row = row.with_names(self.settings.columns)
+        return row if self._chats is None else self._chats.as_manifest_row(row)
+
+    def rows_with_originals(self, parts: Sequence[Part]) -> Iterator[tuple[Row, Row, Part]]:
+        """The split's rows, each as it is written and as the task reads it."""
+        dialect = Dialect(self.settings.encoding, self._fits)
+        rows = ((row, part) for part in parts for row in part.rows(self._wanted, dialect))
+        for row, part in self._own_share(rows, RowCounts()):
+            yield row, self._with_our_names(row), part
 
     def recognised(self, part: Part, recognise: Callable[[Row], T]) -> T:
         """What the first row shows; or a later one, if so many may be malformed."""

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate
@@ -164,6 +164,15 @@ class Row:
         if isinstance(parent, dict):
             return {plain_name(name): value for name, value in parent.items()}[key]
         raise KeyError(path)
+
+
+@contextmanager
+def naming_row(row: Row) -> Iterator[None]:
+    """Around code that finds fault with a row, and doesn't know which one it is."""
+    try:
+        yield
+    except BadRow as error:
+        raise BadRow(f"{row.place}: {error}") from None
 
 
 def _without_padding(value: Any) -> Any:

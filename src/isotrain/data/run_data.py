@@ -1,7 +1,7 @@
 """All the data of a run, and the order in which its steps take it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,18 +12,27 @@ from isotrain.data.examples import Examples
 from isotrain.data.order import Order
 
 
+def validation_key(name: str) -> str:
+    return f"validation.{name}" if name else "validation"
+
+
 @dataclass(frozen=True)
 class RunData:
     training: Examples
-    validation: Examples | None
+    #: By name. The name of a set that has none is empty.
+    validation_sets: Mapping[str, Examples]
     order: Order
     steps: int
 
     @property
+    def validation(self) -> Examples | None:
+        """The first set."""
+        return next(iter(self.validation_sets.values()), None)
+
+    @property
     def splits(self) -> dict[str, Examples]:
-        if self.validation is None:
-            return {"train": self.training}
-        return {"train": self.training, "validation": self.validation}
+        """By their keys under `data`."""
+        return {"train": self.training} | {validation_key(name): each for name, each in self.validation_sets.items()}
 
     def progress(self, done: int) -> tuple[int, int, float]:
         return done, self.steps, done / self.order.steps_per_epoch

@@ -13,8 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from isotrain.config.sections import TaskConfig
 from isotrain.engine.engine import Engine
+from isotrain.engine.hardware import DTYPES
 from isotrain.engine.task_state import export_state
 from isotrain.files import checksum, remove, sync
+from isotrain.hub.dtypes import convert_export, converted
+from isotrain.hub.model_card import Results
 from isotrain.hub.notes import write_notes
 from isotrain.hub.weight_files import WeightFiles
 from isotrain.memory.spill import Arena, Spill, arena_in_memory, releasing_pages
@@ -83,29 +86,33 @@ def _divide(task: Task, model: nn.Module, processes: int) -> tuple[Weights, list
 
 
 @contextmanager
-def gathered_export(engine: Engine, config: TaskConfig, scratch: Path) -> Iterator[WriteExport]:
+def gathered_export(engine: Engine, config: TaskConfig, results: Results, scratch: Path) -> Iterator[WriteExport]:
     """Every rank enters this, and rank 0 calls what it yields. `config` is the one that the run has recorded."""
     task, world, form = engine.task, engine.world, engine.task.weight_files(engine.model)
     rest, files = _divide(task, engine.model, world.size)
-    staging = world.on_main(lambda: scratch / _STAGING)
+    staging, dtype = world.on_main(lambda: scratch / _STAGING), DTYPES[config.model.export_dtype]
 
     def write(weights: Weights, staged: Mapping[Path, str], folder: Path) -> Mapping[Path, str]:
         with releasing_pages():
             task.export(engine.model, weights, folder)
+        if dtype != torch.float32:
+            convert_export(folder, dtype)
         export_state(task, folder)
-        write_notes(folder, config, task.notes())
+        write_notes(folder, config, task.notes(), results)
         moved = form.add_files(folder, list(staged)) if form and staged else []
         return dict(zip(moved, staged.values(), strict=True))
 
     try:
-        staged = _write_files(engine, form, files, staging) if form and files else {}
+        staged = _write_files(engine, form, files, staging, dtype) if form and files else {}
         yield partial(write, _gather(engine, {0: rest}, scratch), staged)
     finally:
         if world.is_main:
             remove(staging)
 
 
-def _write_files(engine: Engine, form: WeightFiles, files: list[Weights], folder: Path) -> dict[Path, str]:
+def _write_files(
+    engine: Engine, form: WeightFiles, files: list[Weights], folder: Path, dtype: torch.dtype
+) -> dict[Path, str]:
     """In rounds, in which each rank that sees the folder gathers one file and writes it. Returns their checksums."""
     world = engine.world
 
@@ -118,7 +125,7 @@ def _write_files(engine: Engine, form: WeightFiles, files: list[Weights], folder
         if not weights:
             return {}
         with explaining_write_failure(path), releasing_pages():
-            form.write(weights, path)
+            form.write({name: converted(name, tensor, dtype) for name, tensor in weights.items()}, path)
             sync(path)
             return {path: checksum(path)}
 

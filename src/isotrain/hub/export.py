@@ -70,6 +70,7 @@ class Exporter:
         settings.base_model_name_or_path, settings.revision = base.name, base.commit
         state = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
         self.peft_model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # a blank card, with the base's local path
 
     def weight_files(self, prefix: str, folder: Path) -> WeightFiles | None:
         """The form in which `write` stores a whole model in this folder of the export."""

@@ -13,7 +13,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from safetensors import SafetensorError
 
 from isotrain.config.parts import Lora
-from isotrain.errors import UserError, brief
+from isotrain.errors import UserError, brief, suggest
 from isotrain.hub.export import holds_adapter, read_adapter_config
 from isotrain.hub.location import Hub, Location
 from isotrain.hub.lora_targets import describe_adapted, peft_targets
@@ -25,14 +25,20 @@ _DEFAULT_RANK = 8
 _KEY = "model.lora.adapter"
 
 
+#: The settings that only models of transformers take.
+VARIANTS = ("use_dora", "use_rslora", "modules_to_save")
+
+
 def resolve_lora(settings: Lora, hub: Hub) -> Lora:
     """Every setting filled in, from the defaults or from the adapter, which a given setting must not contradict."""
     if settings.adapter is None:
         rank = settings.rank or _DEFAULT_RANK
-        return Lora(
-            rank=rank, alpha=settings.alpha or 2 * rank, dropout=settings.dropout or 0, targets=settings.targets
-        )
+        return settings.replace(rank=rank, alpha=float(settings.alpha or 2 * rank), dropout=settings.dropout or 0.0)
     stored = _stored_config(hub.locate(settings.adapter, _KEY))
+    for key in VARIANTS:  # the adapter's own config decides these
+        given, own = getattr(settings, key), getattr(stored, key)
+        if given and (not set(given) <= set(own or []) if isinstance(given, list) else not own):
+            raise UserError(f"model.lora.{key}: {given}, but the adapter has {own}; leave the key out")
     targets = None if isinstance(stored.target_modules, str) else sorted(stored.target_modules or []) or None
     return with_stored_settings(
         settings, Lora(rank=stored.r, alpha=stored.lora_alpha, dropout=stored.lora_dropout, targets=targets)
@@ -110,12 +116,17 @@ def add_adapter(
     targets = {"target_modules": settings.targets or "all-linear"}
     if not targets_as_given:
         targets = peft_targets(network, settings, towers)
+    if settings.use_dora and targets.get("target_parameters"):
+        raise UserError("model.lora.use_dora: PEFT has no DoRA for experts; name other layers in model.lora.targets")
+    in_full = _modules_trained_in_full(network, settings.modules_to_save)
     tokens = None
     if trained_tokens:
         embedding, head = network.get_input_embeddings().float(), network.get_output_embeddings()
         tokens = {names[embedding]: list(trained_tokens)}
         if head is not None and head.float().weight is not embedding.weight:  # PEFT follows a tie itself
             tokens[names[head]] = list(trained_tokens)
+        tokens = {name: ids for name, ids in tokens.items() if network.get_submodule(name) not in in_full} or None
+    ties_in_full = _has_tied_head(network) and network.get_input_embeddings() in in_full if in_full else False
     assert settings.alpha is not None
     config = LoraConfig(
         task_type=task_type,
@@ -123,6 +134,10 @@ def add_adapter(
         lora_alpha=int(settings.alpha) if settings.alpha == int(settings.alpha) else settings.alpha,
         lora_dropout=settings.dropout,
         trainable_token_indices=tokens,
+        use_dora=settings.use_dora,
+        use_rslora=settings.use_rslora,
+        modules_to_save=list(settings.modules_to_save) or None,
+        ensure_weight_tying=ties_in_full,
         **({"exclude_modules": excluded} | targets),
     )
     try:
@@ -135,8 +150,38 @@ def add_adapter(
         if isinstance(module, LoraLayer):
             with seeded(derive(seed, "weights", name)):
                 module.reset_lora_parameters("default", True)
+            if settings.use_dora:
+                _measure_magnitude(module)
     log.info(f"LoRA adapts {describe_adapted(network)}")
     return adapted
+
+
+def _has_tied_head(network: Any) -> bool:
+    head = network.get_output_embeddings()
+    return head is not None and head.weight is network.get_input_embeddings().weight
+
+
+def _modules_trained_in_full(network: Any, endings: Sequence[str]) -> set[torch.nn.Module]:
+    """PEFT would pass over a name that matches nothing. One half of a tied pair brings the other along."""
+    modules, found = dict(network.named_modules()), set[torch.nn.Module]()
+    for ending in endings:
+        matches = {module for name, module in modules.items() if name.endswith(ending)}
+        if not matches:
+            hint = suggest(ending, {name.rpartition(".")[2] for name in modules})
+            raise UserError(f"model.lora.modules_to_save: the model has no module {ending!r}{hint}")
+        found |= matches
+    if found and _has_tied_head(network):
+        tied = {network.get_input_embeddings(), network.get_output_embeddings()}
+        found |= tied if found & tied else set()
+    return found
+
+
+def _measure_magnitude(layer: Any) -> None:
+    """PEFT measures it in the type that the base is stored in. In 16 bits, DoRA wouldn't start as the base model."""
+    weight = layer.get_base_layer().weight
+    if weight.ndim == 2 and not weight.is_meta and "default" in layer.lora_A:
+        lengths = weight.detach().float().norm(dim=0 if getattr(layer, "fan_in_fan_out", False) else 1)
+        layer.lora_magnitude_vector["default"].weight.data.copy_(lengths)
 
 
 def start_trained_tokens_at_mean(network: Any, new_tokens: range) -> None:

@@ -1,8 +1,8 @@
 """The base of every task that trains a causal language model on text. A subclass writes `build`, and so its loss."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,19 +15,24 @@ from typing_extensions import TypeVar
 from isotrain.config.parts import TokenFiles
 from isotrain.config.sections import Split
 from isotrain.data.examples import Examples, RowCounts
-from isotrain.data.rows import Row
+from isotrain.data.inputs import InputFormat, Question, Request, lines_of_text
+from isotrain.data.rows import BadRow, Row, naming_row
 from isotrain.errors import UserError
 from isotrain.hub.export import holds_adapter, settings_for_export, under
 from isotrain.hub.weight_files import WeightFiles
+from isotrain.lm.answering import MAX_NEW_TOKENS, Decoding, TextStream
 from isotrain.lm.batch import Tokens
 from isotrain.lm.chat_rendering import prints_date
 from isotrain.lm.config import LanguageConfig, RandomTokens
+from isotrain.lm.conversion import Converter
 from isotrain.lm.corpus import Corpus
 from isotrain.lm.examples import RandomExamples, TextExamples
 from isotrain.lm.generation import Prompt, Sampling, generate_replies
+from isotrain.lm.generation.stock import decode_stock
 from isotrain.lm.model import CausalLM
 from isotrain.lm.packed_task import PackedTask, language_models
 from isotrain.lm.preview import preview
+from isotrain.lm.questions import INPUT_FIELDS, INPUT_NEEDS, Chat, read_question
 from isotrain.lm.schemas import detect
 from isotrain.lm.spec import CausalLMSpec, CausalT
 from isotrain.lm.tokenizer import BYTE_VOCABULARY, DEFAULT_CHAT_TEMPLATE, read_template
@@ -61,6 +66,8 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
     """
 
     config_class: ClassVar[Any] = LanguageConfig
+    takes_conversations = True
+    takes_files = False
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -153,7 +160,7 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         return examples
 
     def _note_longest(self, split: Split, length: int) -> None:
-        self._longest_by_split[split] = length
+        self._longest_by_split[split] = max(length, self._longest_by_split.get(split, 0))
         self.longest_sample = max(self._longest_by_split.values())
 
     def _read(self, split: Split) -> TextExamples:
@@ -233,7 +240,7 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
             prompt, reference = tokens.ids[:start].tolist(), tokens.ids[start:].tolist()
             limit = self._within_positions(prompt, settings.max_new_tokens or SAMPLE_TOKENS)
             prompts.append(Prompt(prompt, keys=[0], max_new_tokens=[limit]))
-            shown.append({"prompt": decode(prompt), "reference": decode(reference)})
+            shown.append({"prompt": self.shown_prompt(prompt), "reference": decode(reference)})
         if not prompts:
             return []
         _, trained = self._trained_language_model(model)
@@ -242,20 +249,91 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
             {**sample, "output": decode(reply.without_stop)} for sample, [reply] in zip(shown, replies, strict=True)
         ]
 
+    def shown_prompt(self, ids: Sequence[int]) -> str:
+        """For samples. Where a chat template has only special tokens between two turns, a new line starts."""
+        if self._kind != "chat":
+            return self.spec.decode(list(ids))
+        text, special = "", set(self.tokenizer.all_special_ids)
+        for _, run in groupby(ids, key=special.__contains__):
+            piece = self.spec.decode(list(run))
+            is_glued = text and piece and not text.endswith("\n") and not piece.startswith("\n")
+            text += f"\n{piece}" if is_glued else piece
+        return text
+
     def _within_positions(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         return int(min(max_new_tokens, (self.spec.position_limit or math.inf) - len(prompt)))
 
     def generate(
-        self, model: ModelT, prompt: str, index: int, *, max_new_tokens: int = 256, temperature: float = 0.0
+        self,
+        model: ModelT,
+        prompt: str,
+        index: int,
+        *,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        system: str | None = None,
+        stream: Callable[[str], None] | None = None,
     ) -> str:
-        ids = self.row_tokenizer.prompt_ids(self._kind, prompt)
-        self.spec.check_length("The prompt's length", len(ids) + 1)
+        """`prompt` may also be a list of messages. `stream` gets the answer in pieces, as it is written."""
+        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
+        request = Request(prompt, options | {"system": system, "stream": stream}, index, self.generation_key(index))
+        return self._answer(model, [request])[0]
+
+    def generate_batch(self, model: ModelT, requests: Sequence[Request]) -> list[Any]:
+        if type(self).generate is not LanguageTask.generate:
+            return super().generate_batch(model, requests)
+        return self._answer(model, requests)
+
+    def _answer(self, model: ModelT, requests: Sequence[Request]) -> list[str]:
+        decoding, prompts = Decoding.of(requests[0].options), []
+        for request in requests:
+            ids = self._prompt_ids(request.given, request.options.get("system"))
+            prompts.append(Prompt(ids, [request.key], [self._within_positions(ids, decoding.max_new_tokens)]))
         _, trained = self._trained_language_model(model)
-        generate = trained.generate
-        if trained is not model:
-            generate = partial(call_in_root, model, generate)
-        ids = generate(torch.tensor(ids).to(self.device), self._within_positions(ids, max_new_tokens), temperature)
-        return self.spec.decode(ids[:-1] if ids[-1] in stop_tokens(trained.network) else ids)
+        if decoding.stream is None:
+            replies = [reply for [reply] in generate_replies(trained, prompts, decoding.sampling, root=model)]
+        else:
+            stops = stop_tokens(trained.network)
+            stream = TextStream(self.spec.decode, stops, decoding.stream)
+            replies = call_in_root(model, decode_stock, trained, prompts, decoding.sampling, stops, None, stream)
+            stream.finish()
+        return [self.spec.decode(reply.without_stop) for reply in replies]
+
+    def _prompt_ids(self, given: Any, system: str | None = None) -> list[int]:
+        if isinstance(given, str) and system is None:
+            ids = self.row_tokenizer.prompt_ids(self._kind, given)
+        else:
+            self.check_has_chat_template()
+            ids = self.row_tokenizer.conversation_ids(*Chat.of(given).with_system(system))
+        self._check_prompt_length(len(ids))
+        return ids
+
+    def check_has_chat_template(self) -> None:
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                "The model has no chat template, so it takes no conversation and no system prompt. It has learnt to "
+                "continue plain text: give that with --prompt, or in a column named prompt."
+            )
+
+    def _check_prompt_length(self, length: int) -> None:
+        limit = self.spec.position_limit
+        if limit is not None and length >= limit:
+            raise BadRow(f"The prompt's length: {length + 1} is more than the model's {limit} positions")
+
+    def input_format(self) -> InputFormat:
+        def parse(row: Row, _: Path) -> Question:
+            if self.config.data.holdout and self._kind in ("text", "tokens") and not self.trained_config:
+                raise UserError("eval.metrics: plain text has no prompts to answer; give data.validation with some")
+            given, reference = read_question(Converter(row), as_chat=self._kind == "chat")
+            with naming_row(row):
+                self._prompt_ids(given)
+            return Question(Request(given), given if isinstance(given, str) else given.messages, reference)
+
+        return InputFormat(parse, INPUT_FIELDS, INPUT_NEEDS, lines_of_text, holds_out_by_source=True)
+
+    def output_ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False).input_ids
 
     def _trained_language_model(self, model: nn.Module) -> tuple[str, Any]:
         trained = {prefix: each for prefix, each in language_models(model).items() if not each.inference_only}

@@ -15,10 +15,11 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from isotrain.data.examples import RowCounts
-from isotrain.data.rows import Row
+from isotrain.data.rows import BadRow, Row
 from isotrain.errors import UserError, brief
 from isotrain.lm.batch import Tokens
 from isotrain.lm.chat import ChatTemplate, LostToolCall
+from isotrain.lm.messages import Message
 from isotrain.lm.pretokenized import given_tokens
 from isotrain.lm.windows import tokenize
 
@@ -98,13 +99,27 @@ class RowTokenizer:
 
     def prompt_ids(self, schema: str, prompt: str) -> list[int]:
         """A prompt as training would have tokenized it."""
-        ids = self._prompt_ids(schema, prompt)
+        if schema == "chat":
+            return self.conversation_ids([{"role": "user", "content": prompt}])
+        return self._with_one_bos(self._text_ids(prompt))
+
+    def conversation_ids(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
+        """With the start of the assistant's next turn."""
+        return self._with_one_bos(
+            self.tokenizer(self.render_prompt(messages, tools), add_special_tokens=False).input_ids
+        )
+
+    def render_prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
+        chat = self.chat
+        try:
+            return chat.render(messages, prompt=True, tools=tools)
+        except Exception as error:  # a template is a program, and may raise anything on a value that it didn't expect
+            raise BadRow(f"the chat template refuses the conversation: {brief(error)}") from None
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
         return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
 
-    def _prompt_ids(self, schema: str, prompt: str) -> list[int]:
-        if schema == "chat":
-            text = self.chat.render([{"role": "user", "content": prompt}], prompt=True)
-            return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+    def _text_ids(self, prompt: str) -> list[int]:
         ids, continued, stripped = self.tokenizer([prompt, prompt + "a", prompt.rstrip(" ")])["input_ids"]
         if ids[-1:] == [self.tokenizer.eos_token_id]:  # added by the tokenizer
             ids, stripped = ids[:-1], stripped[:-1]

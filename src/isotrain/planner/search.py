@@ -33,6 +33,8 @@ from isotrain.weights.submodel import Submodel
 _WORKING_BYTES, _DISTRIBUTED_BYTES, _COMPILER_BYTES = 90 * MIB, 30 * MIB, 400 * MIB
 # A GPU's context with its libraries' kernels and workspaces, and NCCL's buffers.
 _GPU_BYTES, _NCCL_BYTES = 1024 * MIB, 1024 * MIB
+# Generating an answer takes about as long as training on this many examples.
+_COST_OF_GENERATING = 3
 _MIN_MICRO_BATCH_TOKENS, _MAX_PROCESSES = 64, 2**14
 
 
@@ -371,5 +373,6 @@ def _usual_eval_interval(task: Task, config: TaskConfig, data: RunData) -> int |
     """Ten times a run, but never at a higher cost than that of the training since the last time."""
     if data.validation is None:
         return math.ceil(data.steps / 10) if task.evaluates_without_validation and config.eval.samples else None
-    cost_in_steps = task.evaluation_cost * len(data.validation) / config.train.batch_size
+    cost = task.evaluation_cost + (_COST_OF_GENERATING if config.eval.metrics else 0)
+    cost_in_steps = cost * sum(map(len, data.validation_sets.values())) / config.train.batch_size
     return math.ceil(max(data.steps / 10, cost_in_steps))

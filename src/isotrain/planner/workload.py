@@ -117,7 +117,7 @@ class WorkloadMeter:
         return self._workload(micro_batch_tokens, self._guess, counts_batch=False)
 
     def _workload(self, micro_batch_tokens: int, measure: Measure, counts_batch: bool) -> Workload:
-        training, validation, layout = self._made or self._data.training, self._data.validation, self._rules.layout
+        training, layout = self._made or self._data.training, self._rules.layout
         max_samples = self._task.samples_per_pass(self._model)
         splitter = BatchSplitter(micro_batch_tokens * layout.sequence, max_samples, 0, layout.data)
         heavy = self._heaviest_in_training(splitter)
@@ -125,7 +125,7 @@ class WorkloadMeter:
         batch_bytes = sum(x.nbytes for x in tree_leaves(batch) if isinstance(x, Tensor))
         training_footprints = [measure(training, draws, True) for draws in heavy]
         validation_footprints = []
-        if validation is not None and not evaluates_whole_set(self._task):
+        for validation in [] if evaluates_whole_set(self._task) else self._data.validation_sets.values():
             # Without a backward pass, only a much larger micro-batch can set the peak.
             most_tokens = max(sum(map(training.size, draws)) for draws in heavy)
             at_once = min(len(validation), VALIDATION_CHUNK)

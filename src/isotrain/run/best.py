@@ -1,8 +1,17 @@
-"""Which of two evaluations is the better one."""
+"""Which of two evaluations is the better one, and when there has been no better one for too long."""
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from isotrain.config.sections import Eval
+
+#: In the summary: how many evaluations have come after the best one.
+SINCE_BEST = "evaluations_since_best"
+
+
+def is_out_of_patience(settings: Eval, summary: Mapping[str, Any]) -> bool:
+    return settings.patience is not None and summary.get(SINCE_BEST, 0) >= settings.patience
 
 
 class BestMetric(NamedTuple):

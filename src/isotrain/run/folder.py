@@ -1,7 +1,6 @@
 """The files of a run. Each is replaced whole or appended to by the line, so a kill leaves none half-written."""
 
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from isotrain.config.loading import dump_config, read_tree
 from isotrain.config.recorded import RecordedConfig
 from isotrain.config.sections import TaskConfig
 from isotrain.errors import UserError, brief
-from isotrain.files import atomic_write, free_disk, is_occupied, sync
+from isotrain.files import atomic_write, finite_only, free_disk, is_occupied, sync
 from isotrain.run import model_folder
 from isotrain.run.lines import Backlog, Line, keep_lines
 from isotrain.run.place import Place
@@ -35,13 +34,7 @@ _SUMMARY_KEYS = {"format_version", "status", "step", "steps", "best_step", "toke
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null."""
-
-    def strict(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: strict(item) for key, item in value.items()}
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(strict(value), indent=indent)
+    return json.dumps(finite_only(value), indent=indent)
 
 
 class _Member:

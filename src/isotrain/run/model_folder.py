@@ -20,7 +20,7 @@ STEP_MARK = ".step"
 _FILE_LIST, _PARTIAL, _READY = ".files", ".export.partial", ".export.ready"
 #: The names that are no part of the model.
 BOOKKEEPING = (STEP_MARK, _FILE_LIST, _PARTIAL, _READY, "lost+found")
-# PEFT writes a blank one, which is meant to be filled in.
+# The user is meant to add to it, so an edited one stays.
 _MODEL_CARD = "README.md"
 
 #: Fills an empty folder. It may return the checksums of some files, which then needn't be read again.

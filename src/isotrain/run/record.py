@@ -1,16 +1,22 @@
 """What a run tells of itself as it goes: metrics, samples, progress, the summary and the report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from isotrain.config.sections import TaskConfig
+from isotrain.run.best import SINCE_BEST
 from isotrain.run.folder import RunFolder
-from isotrain.run.lines import STEP_FIELDS
+from isotrain.run.lines import STEP_FIELDS, Line
 from isotrain.run.progress import StepProgress
 from isotrain.run.report import Run, render
 from isotrain.run.trackers import TrackerSet
 from isotrain.task import Sample
 from isotrain.terminal import log
+
+#: It gets each line of `metrics.jsonl`, and returns True to stop the run.
+Callback = Callable[[Line], object]
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
@@ -28,9 +34,19 @@ def new_summary() -> dict[str, Any]:
 
 
 class Record:
-    def __init__(self, config: TaskConfig, folder: RunFolder, progress: StepProgress, summary: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        config: TaskConfig,
+        folder: RunFolder,
+        progress: StepProgress,
+        summary: dict[str, Any],
+        callback: Callback | None = None,
+    ) -> None:
         self._config, self.folder, self._progress, self.summary = config, folder, progress, summary
-        self._trackers = TrackerSet(config, folder, self.step)
+        self._trackers, self._callback = TrackerSet(config, folder, self.step), callback
+        self._lines_for_callback: list[Line] = []
+        #: Whether the callback has stopped the run.
+        self.has_callback, self.is_called_off = callback is not None, False
 
     @property
     def step(self) -> int:
@@ -62,6 +78,7 @@ class Record:
         when = f"After step {step}" if step else "Before training"
         if metrics:
             self._scalars(step, metrics)
+            self.summary |= {"before": dict(metrics)} if step == 0 else {}
         if metrics or samples:
             log.info(f"{when}: {describe_metrics(metrics)}")
         lines = []
@@ -78,6 +95,15 @@ class Record:
     def _scalars(self, step: int, metrics: Mapping[str, Any]) -> None:
         self.folder.append(self.folder.metrics, {"step": step, **metrics})
         self._trackers.scalars(step, metrics)
+        if self._callback is not None and self.folder.writes:
+            self._lines_for_callback.append({"step": step, **metrics})
+
+    def call_back(self) -> bool:
+        """With the lines that are new. Returns whether the run is to stop."""
+        assert self._callback is not None
+        lines, self._lines_for_callback = self._lines_for_callback, []
+        answers = list(map(self._callback, lines))
+        return any(answer is True or answer is np.True_ for answer in answers)
 
     def refresh_report(self) -> None:
         if self.folder.writes:
@@ -85,7 +111,7 @@ class Record:
                 self.folder.write_report(render([Run(self.folder, self._config.model_dump(mode="json"), self.summary)]))
 
     def new_best(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.summary |= {"best_step": step, "best": dict(metrics)}
+        self.summary |= {"best_step": step, "best": dict(metrics), SINCE_BEST: 0}
         self.folder.write_summary(self.summary)
 
     def close(self, status: str) -> None:

@@ -55,7 +55,7 @@ def generate_own_replies(model: CausalLM, prompts: Sequence[Prompt], sampling: S
                     written = iter(decoder.run(inference.micro_batch_tokens))
                     del decoder
                 else:
-                    written = iter(decode_stock(model, batch[0], sampling, stops))
+                    written = iter(decode_stock(model, batch, sampling, stops))
                 for number, prompt in zip(numbers, batch, strict=True):
                     replies[number] += [next(written) for _ in prompt.keys]
     return replies

@@ -10,6 +10,7 @@ import jinja2
 from isotrain.config.fields import Tree, flattened
 from isotrain.run.folder import RunFolder
 from isotrain.run.report.curves import Curve, read_curves
+from isotrain.run.report.overview import overview, rank
 from isotrain.run.report.samples import read_samples
 from isotrain.terminal import printable
 
@@ -27,10 +28,11 @@ class Run(NamedTuple):
 def render(runs: Sequence[Run]) -> list[bytes]:
     """In pieces: as one string, with its media, the page would take several times its size."""
     colours = [_COLOURS[number % len(_COLOURS)] for number in range(len(runs))]
-    charts: dict[str, list[tuple[int, Curve]]] = {}
+    charts: dict[str, list[tuple[int, Curve, bool]]] = {}
     for number, run in enumerate(runs):
         for title, curve in read_curves(run.folder).items():
-            charts.setdefault(title, []).append((number, curve))
+            is_validation_loss = title == "val_loss"
+            charts.setdefault("Loss" if is_validation_loss else title, []).append((number, curve, is_validation_loss))
     marks = [
         {"colour": colour, "best": run.summary["best_step"], "restarts": run.summary.get("resumed_at", [])}
         for run, colour in zip(runs, colours, strict=True)
@@ -42,6 +44,8 @@ def render(runs: Sequence[Run]) -> list[bytes]:
         runs=runs,
         names=names if len(set(names)) == len(names) else [str(run.folder.path) for run in runs],
         colours=colours,
+        overviews=[overview(run.config, run.summary) for run in runs],
+        ranking=rank([run.summary for run in runs]),
         charts=list(charts),
         plots={"charts": list(charts.values()), "runs": marks},
         galleries=[read_samples(run.folder, run.summary["best_step"], _MEDIA_BYTES // len(runs)) for run in runs],

@@ -5,21 +5,46 @@ const shapes = runs.flatMap(({ colour, best, restarts }) => [
   ...(best === null ? [] : [mark(best, colour, "dash")]),
 ]);
 
-function traces([number, { x, y, low, high }]) {
-  const color = runs[number].colour;
-  const edge = { x, mode: "lines", line: { color: color + "44", width: 0.5 }, hoverinfo: "skip" };
-  const band = low ? [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: color + "33" }] : [];
-  const mode = x.length < 30 ? "lines+markers" : "lines";
-  return [...band, { x, y, mode, line: { color, width: 1.5 }, hovertemplate: "%{y:.5~g}<extra></extra>" }];
+// An exponential moving average, corrected so that its first points aren't pulled towards zero.
+function smoothed(values, weight) {
+  let sum = 0, total = 0;
+  return values.map((value) => {
+    sum = weight * sum + value;
+    total = weight * total + 1;
+    return sum / total;
+  });
 }
 
-document.querySelectorAll(".chart").forEach((element, number) => {
+function traces([number, { x, y, low, high }, isValidation], smoothing) {
+  const color = runs[number].colour;
+  if (isValidation) {
+    const marker = { symbol: "diamond", size: 9, line: { color: "#ffffff", width: 1 } };
+    return [{ x, y, marker, mode: "lines+markers", line: { color, width: 1, dash: "dot" }, hovertemplate: "validation %{y:.5~g}<extra></extra>" }];
+  }
+  const faint = { x, mode: "lines", line: { color: color + "44", width: 0.8 }, hoverinfo: "skip" };
+  const band = low ? [{ ...faint, y: low }, { ...faint, y: high, fill: "tonexty", fillcolor: color + "33" }] : [];
+  const raw = smoothing && !low ? [{ ...faint, y }] : [];
+  const mode = x.length < 30 ? "lines+markers" : "lines";
+  return [...band, ...raw, { x, y: smoothed(y, smoothing), mode, line: { color, width: 1.5 }, hovertemplate: "%{y:.5~g}<extra></extra>" }];
+}
+
+function draw(element, curves) {
+  const isLoss = element.id === "loss";
+  const smoothing = isLoss ? Number(document.getElementById("smoothing").value) : 0;
+  const type = isLoss && document.getElementById("log-scale").checked ? "log" : "linear";
   const axis = { gridcolor: "#88888822", zeroline: false, automargin: true };
   const rangemode = element.dataset.fromZero ? "tozero" : "normal";
   const layout = {
-    xaxis: { ...axis, tickformat: ",~f" }, yaxis: { ...axis, tickformat: ",.5~g", rangemode },
-    shapes, showlegend: false, hovermode: "x", font: { color: "#808080", size: 11 },
+    xaxis: { ...axis, tickformat: ",~f" }, yaxis: { ...axis, tickformat: ",.5~g", rangemode, type },
+    shapes, showlegend: false, hovermode: "x", font: { color: "#808080", size: 11 }, uirevision: type,
     margin: { l: 44, r: 8, t: 8, b: 24 }, paper_bgcolor: "transparent", plot_bgcolor: "transparent",
   };
-  Plotly.newPlot(element, charts[number].flatMap(traces), layout, { displayModeBar: false, responsive: true });
+  Plotly.react(element, curves.flatMap((curve) => traces(curve, smoothing)), layout, { displayModeBar: false, responsive: true });
+}
+
+document.querySelectorAll(".chart").forEach((element, number) => {
+  draw(element, charts[number]);
+  if (element.id === "loss") {
+    document.querySelectorAll("input").forEach((input) => input.addEventListener("input", () => draw(element, charts[number])));
+  }
 });

@@ -15,7 +15,9 @@ _MOST_EVALUATIONS, _MOST_SAMPLES = 8, 12
 _MEDIA = {".wav": "audio/wav", ".mp3": "audio/mpeg", ".mp4": "video/mp4", ".webm": "video/webm"}
 _MEDIA |= {".png": "image/png", ".jpg": "image/jpeg", ".gif": "image/gif"}
 # What a model is given. Where these stay the same, they are shown once.
-_GIVEN = ("file", "audio", "picture", "prompt", "reference", "chosen", "rejected")
+_GIVEN = ("set", "file", "audio", "picture", "prompt", "reference", "chosen", "rejected")
+# As chat templates write one: on a line of its own, or with a colon before its text.
+_ROLE = re.compile(r"(?im)^((?:system|developer|user|assistant|model|tool)(?::|$))")
 _MARKS = {"[-": "del", "{+": "ins"}
 
 
@@ -28,6 +30,10 @@ class Value(NamedTuple):
         """A text with `[-missed-]` and `{+extra+}` words, as tags and words."""
         parts = re.split(r"(\[-.*?-\]|\{\+.*?\+\})", self.content)
         return [(_MARKS[part[:2]], part[2:-2]) if n % 2 else ("span", part) for n, part in enumerate(parts)]
+
+    def turns(self) -> list[tuple[bool, str]]:
+        """A prompt in pieces, and for each whether it is the name of a chat role."""
+        return [(n % 2 == 1, part) for n, part in enumerate(_ROLE.split(self.content)) if part]
 
 
 class Card(NamedTuple):
@@ -44,7 +50,7 @@ class Gallery:
 
 def _is_only_a_data_file(line: Line) -> bool:
     """Such as the predictions for every example, which a page can't show."""
-    return all(re.fullmatch(r"samples/step-.*\.jsonl", str(text)) for text in line.values())
+    return all(re.fullmatch(r"samples/step-.*\.jsonl", str(text)) for name, text in line.items() if name != "set")
 
 
 def read_samples(folder: RunFolder, best_step: int | None, media_bytes: int) -> Gallery:

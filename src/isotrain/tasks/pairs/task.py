@@ -89,7 +89,7 @@ class PairTask(LanguageTask[PairConfigT, ModelT]):
             pair, batch = examples.pair(index), to_device(examples.batch([Draw(index, key=0)]), self.device)
             [rewards] = call_in_root(model, partial(self.rewards, model), batch).tolist()
             start = _prompt_length(pair)
-            sample = {"prompt": self.spec.decode(pair.sides[0].ids[:start].tolist())}
+            sample = {"prompt": self.shown_prompt(pair.sides[0].ids[:start].tolist())}
             for name, reward in zip(_SIDES, rewards, strict=True):
                 if (side := getattr(pair, name)) is not None:
                     sample |= {name: self.spec.decode(side.ids[start:].tolist()), f"{name} score": f"{reward:.4f}"}

@@ -1,6 +1,7 @@
 """Training a reward model, which gives the chosen reply of each pair the higher score."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ from torch import Tensor
 from isotrain.config.sections import Split
 from isotrain.data.examples import RowCounts
 from isotrain.data.feed import to_device
+from isotrain.data.inputs import InputFormat, Question, Request
 from isotrain.data.rows import Row
 from isotrain.errors import UserError
 from isotrain.lm import Tokens, pack
+from isotrain.lm.conversion import Converter
 from isotrain.lm.messages import holds_messages
+from isotrain.lm.questions import read_question
 from isotrain.lm.reward_model import RewardModel, RewardModelSpec, scored_index
 from isotrain.lm.schemas import detect
 from isotrain.task import Sums
@@ -45,7 +49,7 @@ class PairedRewardModel(RewardModel):
 class RewardTask(PairTask[RewardConfig, PairedRewardModel]):
     config_class = RewardConfig
     reads_margin = True
-    other_inputs = (list,)
+    writes_text = False
     spec: RewardModelSpec
 
     @classmethod
@@ -78,6 +82,19 @@ class RewardTask(PairTask[RewardConfig, PairedRewardModel]):
         self.spec.check_length("The text's length", len(ids))
         batch = to_device(pack([Tokens(ids, np.zeros(len(ids), dtype=bool))], [0]), self.device)
         return call_in_root(model, model.scores, batch, [scored_index(ids, self.spec.pad_token_id)]).item()
+
+    def input_format(self) -> InputFormat:
+        """A row's whole text or conversation is scored. Of a pair, that is the chosen side."""
+
+        def parse(row: Row, _: Path) -> Question:
+            prompt, answer = read_question(Converter(row), as_chat=self._kind == "chat")
+            if isinstance(prompt, str):
+                whole: Any = prompt + (answer or "")
+            else:
+                whole = prompt.messages + ([] if answer is None else [{"role": "assistant", "content": answer}])
+            return Question(Request(whole), whole)
+
+        return super().input_format()._replace(parse=parse)
 
     def _ids_to_score(self, given: Any) -> np.ndarray:
         """As in training. A text for a model that has learnt on conversations is taken to have its template already."""

@@ -1,39 +1,23 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
-import asyncio
 import copy
-import inspect
 import math
-import threading
-import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isotrain.errors import TrainingError, UserError, brief, suggest
+from isotrain.errors import TrainingError
 from isotrain.tasks.rl.groups import Group
 from isotrain.tasks.rl.schemas import RESERVED
-from isotrain.tasks.user_code import import_file
+from isotrain.tasks.user_functions import TrainerState, accepted, check_signature, describe_failure, waiting_for
 from isotrain.terminal import log
 
 RewardFunction = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class TrainerState:
-    """The fields of transformers' that a reward can schedule itself by."""
-
-    #: The steps that are done.
-    global_step: int
-    max_steps: int
-    epoch: float
 
 
 @dataclass
@@ -44,39 +28,9 @@ class Logged:
     extras: dict[str, list[str]] = field(default_factory=dict)
 
 
-def load_function(source: str) -> RewardFunction:
-    """This runs the file, so call it only for a name from the user's own config or command line."""
-    file, _, name = source.rpartition(":")
-    if source.endswith(".py") or not name:
-        raise UserError(f"method.rewards: {source} names no function; write it as FILE.py:function")
-    module = import_file(Path(file), "method.rewards")
-    found = getattr(module, name, None)
-    if not callable(found) or inspect.isclass(found):
-        names = [key for key, each in vars(module).items() if callable(each) and not inspect.isclass(each)]
-        hint = suggest(name, names) or (f"; it has {', '.join(names)}" if names else "")
-        raise UserError(f"method.rewards: {file} has no function named {name}{hint}")
-    return found
-
-
 def check_arguments(name: str, function: RewardFunction, columns: Sequence[str], split: str) -> None:
     """Now, and not after the model has been loaded."""
-    given = [*RESERVED, *columns]
-    try:
-        _signature(function).bind(**_accepted(function, dict.fromkeys(given)))
-    except TypeError as error:
-        raise UserError(f"method.rewards: {name} is {error}; with data.{split} it can get {', '.join(given)}") from None
-
-
-def _signature(function: RewardFunction) -> inspect.Signature:
-    """A decorator may take other arguments than the function that it wraps."""
-    return inspect.signature(function, follow_wrapped=False)
-
-
-def _accepted(function: RewardFunction, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A function without `**kwargs` gets only what it names."""
-    parameters = _signature(function).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_any or name in parameters}
+    check_signature(function, [*RESERVED, *columns], f"method.rewards: {name}", f"data.{split}")
 
 
 def call_functions(
@@ -102,7 +56,7 @@ def _call(function: RewardFunction, groups: Sequence[Group], state: TrainerState
     questions = [group.question for group in groups for _ in group.replies]
     # Copies, since a function may change what it is given.
     arguments = {name: [each.columns[name] for each in questions] for name in questions[0].columns}
-    arguments = copy.deepcopy(_accepted(function, arguments | {"prompts": [each.prompt for each in questions]}))
+    arguments = copy.deepcopy(accepted(function, arguments | {"prompts": [each.prompt for each in questions]}))
 
     def log_metric(name: str, value: float) -> None:
         logged.metrics[str(name)].append(float(value))
@@ -119,23 +73,8 @@ def _call(function: RewardFunction, groups: Sequence[Group], state: TrainerState
         "log_metric": log_metric,
         "log_extra": log_extra,
     }
-    result = function(**arguments, **_accepted(function, others))
-    if inspect.isawaitable(result):
-        return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result
-    values = list(result) if isinstance(result, Iterator) else result  # now, so that its errors are the function's
-    return lambda: values
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since a client that a function keeps is bound to its loop. A notebook runs its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="isotrain-rewards", daemon=True).start()
-    return loop
+    result = function(**arguments, **accepted(function, others))
+    return waiting_for(result)
 
 
 def _failure(
@@ -150,9 +89,7 @@ def _failure(
         except Exception as own_error:
             rows, error = group.question.place, own_error
             break
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if Path(last.filename).parent == Path(__file__).parent else f" ({last.filename}, line {last.lineno})"
-    return TrainingError(f"The reward {name} failed on {rows}: {type(error).__name__}: {brief(error)}{where}")
+    return TrainingError(f"The reward {name} failed on {rows}: {describe_failure(error)}")
 
 
 def _checked(name: str, result: Any, groups: Sequence[Group]) -> NDArray[np.float64]:

@@ -20,13 +20,12 @@ from isotrain.tasks.rl.groups import Group
 from isotrain.tasks.rl.reward_functions import (
     Logged,
     RewardFunction,
-    TrainerState,
     call_functions,
     check_arguments,
-    load_function,
 )
 from isotrain.tasks.rl.reward_models import Judge
 from isotrain.tasks.user_code import names_a_file
+from isotrain.tasks.user_functions import TrainerState, load_function
 from isotrain.terminal import log
 
 
@@ -60,7 +59,7 @@ class Rewards:
         """Runs the user's files, and checks that each reward can score this data."""
         for name, each in self._settings.items():
             if names_a_file(each.source):
-                self._functions[name] = load_function(each.source)
+                self._functions[name] = load_function(each.source, "method.rewards")
                 check_arguments(name, self._functions[name], columns, split)
             if (column := answer_column(each)) is not None and plain_name(column) not in map(plain_name, columns):
                 raise UserError(

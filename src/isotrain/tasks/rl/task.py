@@ -33,10 +33,10 @@ from isotrain.tasks.rl.config import RLConfig, RLMethod
 from isotrain.tasks.rl.groups import Group
 from isotrain.tasks.rl.module import Policy
 from isotrain.tasks.rl.prompts import PromptExamples, Question
-from isotrain.tasks.rl.reward_functions import TrainerState
 from isotrain.tasks.rl.rewards import Rewards, Scores, are_equal, statistics
 from isotrain.tasks.rl.rollout import LargestExamples, Rollout, RolloutBatch, RolloutExamples
 from isotrain.tasks.user_code import source_digest
+from isotrain.tasks.user_functions import TrainerState
 from isotrain.terminal import log, printable
 from isotrain.weights.submodel import call_in_root
 
@@ -122,7 +122,9 @@ class RLTask(LanguageTask[RLConfig, Policy]):
         kinds = [schema.kind for each in sources for schema in each.values()]
         self._prepare_for_kinds(kinds, split)
         reply_tokens = self._training.group * self._training.max_new_tokens // 2
-        examples = self._splits[split] = PromptExamples(reading, sources, self.row_tokenizer, reply_tokens)
+        examples = PromptExamples(reading, sources, self.row_tokenizer, reply_tokens)
+        # Of several validation sets, the forecast takes the one that needs the most memory.
+        self._splits[split] = max(examples, self._splits.get(split, examples), key=lambda each: each.lengths.max())
         self._rewards.prepare(examples.column_names, "chat" in kinds, split)
         self._note_longest(split, int(examples.lengths.max()) + self._limit(split))
         return examples
@@ -323,7 +325,7 @@ class RLTask(LanguageTask[RLConfig, Policy]):
         groups, scores = self._sample_and_score(model, examples, draws, self._training)
         shown = []
         for number, (group, rewards) in enumerate(zip(groups, scores.total, strict=True)):
-            sample = {"prompt": self.spec.decode(group.question.ids.tolist())}
+            sample = {"prompt": self.shown_prompt(group.question.ids.tolist())}
             ranking = np.argsort(np.nan_to_num(rewards, nan=-np.inf), kind="stable")
             for label, reply in [("best", ranking[-1]), ("worst", ranking[0])]:
                 sample |= {label: group.texts[reply], f"{label} reward": f"{rewards[reply]:.4g}"}

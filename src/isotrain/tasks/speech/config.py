@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from isotrain.config.fields import Count, ModelName, Name, PathName, Trait
+from isotrain.config.fields import Count, ModelName, Name, Natural, PathName, Probability, Section, Trait
 from isotrain.config.parts import (
     DecodingEval,
     EncoderRuntime,
@@ -16,8 +16,37 @@ from isotrain.config.parts import (
 from isotrain.config.sections import TaskConfig
 
 
+class SpecAugment(Section):
+    time_masks: Natural = 2
+    """How many stretches of time are masked in each recording."""
+    time_share: Probability = 0.05
+    """The longest such stretch, as a share of the recording."""
+    frequency_masks: Natural = 2
+    """How many bands of frequencies are masked in each recording."""
+    frequency_bins: Natural = 27
+    """The widest such band, in mel bins."""
+
+
+class Augment(Section):
+    speeds: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], Field(min_length=1)] = [1.0]
+    """Speed perturbation: each use of a recording plays it at one of these speeds, such as `[0.9, 1.0, 1.1]`."""
+    noise_snr: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """Adds noise, at a signal-to-noise ratio between these two in dB, such as `[10, 30]`. Default: no noise."""
+    noise_folder: Annotated[PathName | None, Trait.MAY_CHANGE_ON_RESUME] = None
+    """A folder of recordings to take that noise from. Default: white noise."""
+    spec_augment: SpecAugment | None = None
+    """Masks parts of the spectrogram, for a Whisper encoder. `{}` takes the defaults. Default: nothing is masked."""
+
+    @model_validator(mode="after")
+    def _noise_needs_a_level(self) -> Self:
+        if self.noise_folder is not None and self.noise_snr is None:
+            raise ValueError("data.augment.noise_folder needs data.augment.noise_snr, such as [10, 30]")
+        return self
+
+
 class SpeechData(TokenData, MediaData):
-    pass
+    augment: Annotated[Augment | None, Trait.TRAINING_ONLY] = None
+    """[Changes each training recording](speech.md#augmentation) anew in every epoch. Default: none is changed."""
 
 
 class SpeechEval(DecodingEval):

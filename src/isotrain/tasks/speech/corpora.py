@@ -12,7 +12,7 @@ from isotrain.data.rows import Dialect, Row
 from isotrain.data.streams import lines
 from isotrain.errors import UserError, brief
 
-_SOUNDS = {".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wav", ".webm"}
+SOUNDS = {".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wav", ".webm"}
 _LJSPEECH = "an LJSpeech table, of which the normalised text is learnt where there is one"
 
 
@@ -26,7 +26,7 @@ def speech_layout(folder: Path) -> Part | None:
     if transcripts := sorted(folder.rglob("*.trans.txt")):
         rows = partial(_librispeech_rows, transcripts)
         return Part(str(folder), Content(), rows, folder, layout="a LibriSpeech folder")
-    return beside_texts(folder, _SOUNDS)
+    return beside_texts(folder, SOUNDS)
 
 
 def _entries(path: Path, dialect: Dialect) -> Iterator[tuple[str, str, str]]:

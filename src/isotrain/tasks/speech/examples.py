@@ -63,6 +63,7 @@ class SpeechProcessor:
 
 class SpeechExamples(Recordings):
     def __init__(self, listing: RecordingList, processor: SpeechProcessor, split: Split) -> None:
+        super().__init__(processor.config, processor.encoder_spec, processor.frozen, split)
         self._processor, max_length = processor, processor.config.data.max_length
         self.texts: list[Tokens] = []
         kept: list[Recording] = []
@@ -70,14 +71,14 @@ class SpeechExamples(Recordings):
             (each.media.place, processor.prompt(each.instruction), each.transcript) for each in listing.recordings
         )
         for recording, text in zip(listing.recordings, texts, strict=True):
-            length = processor.positions(recording.samples) + len(text.ids)
+            length = processor.positions(self.samples(recording)) + len(text.ids)
             if max_length is None or length <= max_length:
                 kept.append(recording)
                 self.texts.append(text)
             else:
                 problem = f"{length} positions, but data.max_length is {max_length}"
                 drop_overlong(recording, problem, "longer than data.max_length", processor.config, listing.counts)
-        super().__init__(kept, listing, processor.frozen, split, advice=f"data.max_length is {max_length}")
+        self.keep(kept, listing, advice=f"data.max_length is {max_length}")
         self._prompts = {each: processor.prompt_ids(each) for each in {each.instruction for each in kept}}
 
     @cached_property
@@ -85,31 +86,30 @@ class SpeechExamples(Recordings):
         """A frozen encoder is no part of the module, so it is here that a resumed run notices another."""
         encoder = None if self._frozen is None else self._frozen.identity()
         texts = [content_key(text.ids.tolist(), text.answer_start) for text in self.texts]
-        return content_key(encoder, self.fingerprints(), texts)
+        return self.digest_with_noise(encoder, self.fingerprints(), texts)
 
-    def positions(self, index: int) -> int:
-        return self._processor.positions(self.recordings[index].samples)
+    def positions(self, index: int, key: int = 0) -> int:
+        return self._processor.positions(self.samples(self.recordings[index], key))
 
     def size(self, draw: Draw) -> int:
-        return self.positions(draw.index) + len(self.texts[draw.index].ids)
+        return self.positions(draw.index, draw.key) + len(self.texts[draw.index].ids)
 
     def weight(self, draw: Draw) -> float:
         return float(self.texts[draw.index].targets.sum())
 
     def utterance(self, draw: Draw) -> Utterance:
-        if self._frozen is not None:
-            return self._utterance(draw, [self.frozen_frames(draw.index)])
-        return self._utterance(draw, self._processor.encoder_spec.inputs(self.recordings[draw.index].wave()))
+        return self._utterance(draw, self.audio(draw))
 
     def _silent_utterance(self, draw: Draw) -> Utterance:
-        spec, samples = self._processor.encoder_spec, self.recordings[draw.index].samples
+        spec, samples = self._processor.encoder_spec, self.samples(self.recordings[draw.index], draw.key)
         if self._frozen is not None:
             return self._utterance(draw, [torch.empty(spec.frames(samples), spec.width)])
         return self._utterance(draw, spec.inputs(np.zeros(samples, np.float32)))
 
     def _utterance(self, draw: Draw, audio: list[Tensor]) -> Utterance:
         recording = self.recordings[draw.index]
-        return self._processor.utterance(draw.key, audio, recording.samples, self._prompts[recording.instruction])
+        samples = self.samples(recording, draw.key)
+        return self._processor.utterance(draw.key, audio, samples, self._prompts[recording.instruction])
 
     def batch(self, draws: Sequence[Draw]) -> SpeechBatch:
         return self._batch(draws, list(map(self.utterance, draws)))
@@ -119,8 +119,8 @@ class SpeechExamples(Recordings):
 
     def _batch(self, draws: Sequence[Draw], utterances: list[Utterance]) -> SpeechBatch:
         samples, audio_marks, numbers = [], [], [draw.index for draw in draws]
-        for number in numbers:
-            (ids, targets, answer), positions = self.texts[number], self.positions(number)
+        for number, utterance in zip(numbers, utterances, strict=True):
+            (ids, targets, answer), positions = self.texts[number], utterance.positions
             samples.append(Tokens(np.pad(ids, (positions, 0)), np.pad(targets, (positions, 0)), positions + answer))
             audio_marks.append(torch.arange(positions + len(ids)) < positions)
         is_audio = torch.cat(audio_marks)

@@ -42,17 +42,19 @@ class FrozenAudioEncoder(FrozenEncoder):
         )
         return FeatureCache(self._runtime, key, [encoding])
 
-    def needs(self, recordings: Sequence[Recording], cache: FeatureCache) -> Needs:
+    def needs(self, recordings: Sequence[Recording], cache: FeatureCache | None) -> Needs:
         working = self._spec.working_bytes(max(each.samples for each in recordings))
-        if not cache.would_be_used():
+        if cache is None or not cache.would_be_used():
             return Needs(kept_bytes=working)
         missing = cache.missing_bytes()
         preparing = working + self.batch_bytes + cache.chunk_bytes() if missing else 0
         return Needs(preparing_bytes=preparing, cache_bytes=missing)
 
     def encode(self, wave: Wave) -> Tensor:
-        encoded = [self._encode_batch([window])[0] for window in self._spec.inputs(wave)]
-        return torch.cat(encoded)[: self._spec.frames(len(wave))]
+        return self.encode_inputs(self._spec.inputs(wave), len(wave))
+
+    def encode_inputs(self, windows: Sequence[Tensor], samples: int) -> Tensor:
+        return torch.cat([self._encode_batch([window])[0] for window in windows])[: self._spec.frames(samples)]
 
     def encode_all(self, recordings: Sequence[Recording]) -> list[Tensor]:
         spec = self._spec

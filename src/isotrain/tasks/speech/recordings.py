@@ -11,20 +11,21 @@ from isotrain.caching import content_key
 from isotrain.config.sections import Split
 from isotrain.data.audio import Wave, measure_audio, read_audio, resampled_length
 from isotrain.data.examples import RowCounts
-from isotrain.data.media import Media, named_file, naming, stored_file, survey
+from isotrain.data.inputs import InputFormat, Question, Request, media_folder
+from isotrain.data.media import Broken, Media, named_file, naming, stored_file, survey
 from isotrain.data.media_chats import MediaChats
 from isotrain.data.parts import Part
 from isotrain.data.reading import Reading, require
 from isotrain.data.rows import BadRow, Row, shown
 from isotrain.tasks.speech.config import SpeechConfig
-from isotrain.tasks.speech.corpora import speech_layout
+from isotrain.tasks.speech.corpora import SOUNDS, speech_layout
 from isotrain.terminal import log
 
 _FILES = ("source", "audio", "audio_filepath", "path", "file_name", "file", "wav")
 _TRANSCRIPTS = ("target", "text", "sentence", "transcription", "transcript")
 _OPTIONS = {"instruction": ("instruction", "prompt"), "language": ("language", "lang", "locale"), "task": ("task",)}
 _KEYS, _TIMES = ("key", "id"), ("offset", "duration", "end")
-_SURVEY = "audio survey 3"  # raise it when the same file should give other measurements
+SURVEY = "audio survey 3"  # raise it when the same file should give other measurements
 # Manifests round their times.
 _OVERRUN_SECONDS = 0.1
 
@@ -99,7 +100,7 @@ def list_recordings(config: SpeechConfig, split: Split, rate: int, options: Sequ
         return _Listed(key, media, transcript, options, part.source, *_start_and_end(row))
 
     listed, recordings = list(reading.parsed(reading.parts, parse, counts)), []
-    usable = survey([each.media for each in listed], measure_audio, _SURVEY, settings.max_broken or 0, counts)
+    usable = survey([each.media for each in listed], measure_audio, SURVEY, settings.max_broken or 0, counts)
     for number, media, digest, facts in usable:
         try:
             span = _span(listed[number], facts["samples"], facts["rate"])
@@ -113,6 +114,38 @@ def list_recordings(config: SpeechConfig, split: Split, rate: int, options: Sequ
             Recording(row.key, media, row.transcript, row.options, row.source, span, digest, samples, rate)
         )
     return RecordingList(recordings, counts, reading.weights)
+
+
+class Excerpt(NamedTuple):
+    """A recording that is to be transcribed, or a part of it."""
+
+    media: Media
+    span: range | None = None
+
+    def wave(self, rate: int) -> Wave:
+        with naming(self.media):
+            return read_audio(self.media.path, rate, self.span)
+
+
+def recordings_to_transcribe(options: Sequence[str]) -> InputFormat:
+    """Whatever can be trained on, with or without transcripts, and folders of recordings."""
+
+    def parse(row: Row, folder: Path) -> Question:
+        media, (start, end) = _audio_of(row, folder), _start_and_end(row)
+        try:
+            facts = measure_audio(media.path)
+        except Broken as problem:
+            raise BadRow(f"{media}: {problem}") from None
+        span = _span(_Listed("", media, "", {}, 0, start, end), facts["samples"], facts["rate"])
+        own = {option: text for option in options if (text := row.optional_text(_OPTIONS[option]))}
+        return Question(Request(Excerpt(media, span), own), str(media.path), row.optional_text(_TRANSCRIPTS))
+
+    def read_folder(path: Path) -> Part | None:
+        has_transcripts = path.is_file() or (path / "wav.scp").is_file() or any(path.rglob("*.txt"))
+        return speech_layout(path) if has_transcripts else media_folder(path, SOUNDS, "recordings")
+
+    fields = _FILES + _TRANSCRIPTS + _KEYS + _TIMES + sum((_OPTIONS[option] for option in options), ())
+    return InputFormat(parse, fields, [[_FILES]], read_folder, MediaChats(["audios"]))
 
 
 def _layout_of(first: Row) -> str:

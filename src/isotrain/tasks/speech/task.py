@@ -1,6 +1,6 @@
 """Teaching a causal language model to transcribe, through an audio encoder and a projector."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from isotrain.config.sections import Split
 from isotrain.data.examples import Draw
 from isotrain.data.feed import to_device
+from isotrain.data.inputs import InputFormat, Request
 from isotrain.errors import UserError
 from isotrain.hub.export import holds_adapter, settings_for_export, under
 from isotrain.hub.weight_files import WeightFiles
@@ -22,10 +23,10 @@ from isotrain.tasks.speech.config import SpeechLLMConfig
 from isotrain.tasks.speech.encoders import TrainedEncoder, open_encoder
 from isotrain.tasks.speech.examples import SpeechExamples, SpeechProcessor
 from isotrain.tasks.speech.frozen import FrozenAudioEncoder
-from isotrain.tasks.speech.module import SpeechModel
+from isotrain.tasks.speech.module import SpeechModel, Utterance
 from isotrain.tasks.speech.preview import preview
-from isotrain.tasks.speech.recordings import list_recordings
-from isotrain.tasks.speech.transcription import TranscriptionTask, read_input
+from isotrain.tasks.speech.recordings import list_recordings, recordings_to_transcribe
+from isotrain.tasks.speech.transcription import CLIPS_AT_ONCE, TranscriptionTask, excerpt_of
 from isotrain.weights.units import repeated_layers
 
 # An export's subfolders.
@@ -113,13 +114,35 @@ class SpeechLLMTask(
         instruction: str | None = None,
     ) -> str:
         """`prompt` is an audio file."""
-        processor = self.processor
-        wave, ids = read_input(prompt, processor.encoder_spec.rate), processor.prompt_ids(instruction)
+        options = {"max_new_tokens": max_new_tokens, "beams": beams, "instruction": instruction}
+        return self._transcribe(model, [Request(prompt, options)])[0]
+
+    def generate_batch(self, model: SpeechModel, requests: Sequence[Request]) -> list[Any]:
+        if type(self).generate is not SpeechLLMTask.generate:
+            return super().generate_batch(model, requests)
+        return self._transcribe(model, requests)
+
+    def input_format(self) -> InputFormat:
+        return recordings_to_transcribe(["instruction"])
+
+    def output_ids(self, text: str) -> list[int]:
+        return self.language.tokenizer(text, add_special_tokens=False).input_ids
+
+    def _transcribe(self, model: SpeechModel, requests: Sequence[Request]) -> list[str]:
+        beams, transcripts = requests[0].options.get("beams") or self.config.eval.beams, []
+        at_once = len(requests) if beams == 1 and model.language.fast else CLIPS_AT_ONCE
+        for start in range(0, len(requests), at_once):
+            utterances = list(map(self._utterance, requests[start : start + at_once]))
+            transcripts += model.generate(to_device(utterances, self.device), beams)
+        return transcripts
+
+    def _utterance(self, request: Request) -> Utterance:
+        processor, excerpt, options = self.processor, excerpt_of(request), request.options
+        wave, ids = excerpt.wave(processor.encoder_spec.rate), processor.prompt_ids(options.get("instruction"))
         length, limit = processor.positions(len(wave)) + len(ids), processor.position_limit
         if limit is not None and length >= limit:
-            raise UserError(f"{prompt}: it needs {length} of the model's {limit} positions; cut it up")
-        utterance = processor.utterance(0, processor.audio(wave), len(wave), ids, max_new_tokens)
-        return model.generate([to_device(utterance, self.device)], beams or self.config.eval.beams)[0]
+            raise UserError(f"{excerpt.media}: it needs {length} of the model's {limit} positions; cut it up")
+        return processor.utterance(0, processor.audio(wave), len(wave), ids, options.get("max_new_tokens"))
 
     def preview(self, examples: SpeechExamples, split: Split, count: int) -> Iterable[RenderableType]:
         return preview(examples, self.language.tokenizer, count)

@@ -32,6 +32,7 @@ VideoConfigT = TypeVar("VideoConfigT", bound=VideoConfig)
 
 class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
     returns_whole_sums = generates_without_data = True
+    takes_files = writes_text = False
     setup: Setup
     #: The commonest shape in training, which `generate` makes unless it is asked for another.
     _usual_shape: Shape

@@ -11,7 +11,7 @@ from isotrain.data.media import Media, named_file, stored_file
 from isotrain.data.reading import lines_to_add
 from isotrain.data.rows import Row, columns_on_path, plain_name, shown
 from isotrain.errors import UserError
-from isotrain.lm import schemas
+from isotrain.lm import questions, schemas
 from isotrain.lm.conversion import MESSAGES, Converter
 from isotrain.lm.messages import PICTURE, Message, MessageReader
 
@@ -129,12 +129,35 @@ def read_conversation(row: Row, schema: schemas.Schema | None, folder: Path, cap
     return Conversation(row.with_values(values | {"warnings": converter.warnings}), pictures)
 
 
-def question(text: str, pictures: list[Media]) -> Conversation:
-    """One turn of the user's, for generating."""
-    row = Row("The prompt", {}, [])
-    messages = [{"role": "user", "content": row.checked_text("prompt", text)}]
-    _place_pictures(row, "--image", messages, [("--image", each) for each in pictures])
-    return Conversation(row.with_values({"messages": messages}), pictures)
+def read_question(row: Row, folder: Path, caption_prompt: str) -> tuple[Conversation, str | None]:
+    """For generating: the conversation up to the model's turn, and the row's own answer."""
+    text = _without_pictures(row)
+    converter = Converter(text, _Reader(text))
+    has_captions = row.find(CAPTIONS) in row.renamed or not row.find(questions.QUESTION_FIELDS)
+    if has_captions and row.find(PICTURE_COLUMNS):
+        values, answer = converter.chat([{"role": "user", "content": caption_prompt}]), row.optional_text(CAPTIONS)
+    else:
+        chat, answer = questions.read_question(converter, as_chat=True)
+        assert isinstance(chat, questions.Chat)
+        values = chat._asdict()
+    column = _picture_column(row) or "images"
+    sources = _place_pictures(
+        row, column, values["messages"], [(column, each) for each in _listed_pictures(row, column)]
+    )
+    pictures = [_media(row, field, source, folder) for field, source in sources]
+    return Conversation(row.with_values(values), pictures), answer
+
+
+def question(given: str | list[Message], pictures: list[Media]) -> Conversation:
+    """From a caller's text or messages, for generating. The messages may name pictures of their own, too."""
+    row = Row("The prompt", {"messages": given}, ["messages"])
+    if isinstance(given, str):
+        messages = [{"role": "user", "content": row.checked_text("prompt", given)}]
+    else:
+        messages = _Reader(row).messages("messages")
+    sources = _place_pictures(row, "--image", messages, [("--image", each) for each in pictures])
+    files = [each if isinstance(each, Media) else _media(row, field, each, Path()) for field, each in sources]
+    return Conversation(row.with_values({"messages": messages}), files)
 
 
 def _listed_pictures(row: Row, column: str) -> list[Any]:

@@ -12,7 +12,7 @@ import xxhash
 from isotrain.caching import content_key
 from isotrain.config.sections import Split
 from isotrain.data.examples import Draw, Examples, Needs, RowCounts
-from isotrain.data.features import FeatureCache
+from isotrain.data.features import FeatureCache, open_features
 from isotrain.data.rows import BadRow
 from isotrain.data.store import Features
 from isotrain.errors import UserError
@@ -127,13 +127,8 @@ class VisionExamples(Examples):
         return Needs(kept_bytes=activation_bytes(self._loader.architecture, largest, with_gradients))
 
     def prepare(self) -> None:
-        if self._frozen is None:
-            return
-        if self._cache.is_used:
-            self._cache.fill()
-            self._features = self._cache.encodings[0].features
-        else:
-            self._frozen.keep_loaded()
+        if self._frozen is not None:
+            self._features = open_features(self._cache, self._frozen.keep_loaded)
 
     def load(self, picture: Picture) -> PictureInput:
         if self._features is None:

@@ -1,6 +1,6 @@
 """The module that is trained: a stock vision-language model that takes packed batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from isotrain.hub.towers import find_towers
 from isotrain.lm.batch import TokenBatch
+from isotrain.lm.generation import Prompt, Reply, Sampling
+from isotrain.lm.generation.stock import decode_stock, padded_left
 from isotrain.lm.model import CausalLM
 from isotrain.lm.network import InsertedEmbeddings
+from isotrain.lm.vocabulary import stop_tokens
 from isotrain.randomness.dropout import drawing_from
 from isotrain.task import Sums
 from isotrain.tasks.vision.batch import PictureInput, VisionBatch
@@ -74,11 +77,15 @@ class VisionLM(CausalLM):
         with drawing_from(picture.key):
             return picture_features(self.network, picture.pixels)
 
-    def answer(self, batch: VisionBatch, max_new_tokens: int, temperature: float) -> list[int]:
-        """The continuation of the batch's one sample."""
+    def answer(
+        self, batch: VisionBatch, prompts: Sequence[Prompt], sampling: Sampling, on_token: Callable[[int], None] | None
+    ) -> list[Reply]:
+        """`prompts` are the batch's samples."""
         pictures = self.read_pictures(batch)
         inputs = {} if pictures is None else self._stock_inputs(pictures, slice(0, len(batch.rows)))
-        return CausalLM.generate(self, batch.tokens.ids, max_new_tokens, temperature, **inputs)
+        for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            inputs[name] = padded_left(inputs[name][0].split(batch.tokens.lengths))
+        return decode_stock(self, prompts, sampling, stop_tokens(self.network), inputs, on_token)
 
     @contextmanager
     def inserting(self, inserted: InsertedEmbeddings | None, batch: TokenBatch, tokens: slice) -> Iterator[None]:

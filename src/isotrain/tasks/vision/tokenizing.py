@@ -59,7 +59,7 @@ class PictureTokenizer:
 
     def prompt(self, row: Row, pictures: Sequence[Picture]) -> Sample:
         layouts = [picture.layout for picture in pictures]
-        text = self._rows.chat.render(row.values["messages"], prompt=True)
+        text = self._rows.render_prompt(row.values["messages"], row.values.get("tools"))
         tokens = self._tokenize(self._expanded(Marked(row, text, []), layouts))
         self._check_features(row, tokens, layouts)
         return Sample(tokens, pictures)

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from isotrain.caching import content_key
 from isotrain.config.sections import Split
 from isotrain.data.examples import Draw
 from isotrain.data.prefetch import prefetch_map
 from isotrain.data.rows import BadRow
 from isotrain.data.store import THREADS
-from isotrain.errors import suggest
+from isotrain.errors import UserError, suggest
 from isotrain.parallel.gpus import uses_gpu
 from isotrain.tasks.speech.config import WhisperConfig
 from isotrain.tasks.speech.encoders import AudioEncoderSpec
@@ -138,6 +137,7 @@ class WhisperProcessor:
 
 class WhisperExamples(Recordings):
     def __init__(self, listing: RecordingList, processor: WhisperProcessor, split: Split) -> None:
+        super().__init__(processor.config, processor.encoder_spec, processor.frozen, split)
         self._processor, settings = processor, processor.config.data
         self._window = processor.encoder_spec.frames(1)
         self.texts: list[list[int]] = []
@@ -152,6 +152,10 @@ class WhisperExamples(Recordings):
                 listing.counts.skip_malformed(BadRow(f"{recording.media}: {error}"), settings.max_bad_rows)
                 continue
             has_timestamps = _TIMESTAMP.search(recording.transcript) is not None
+            if has_timestamps and self._augmenter is not None and self._augmenter.changes_speed:
+                raise UserError(
+                    f"data.augment.speeds: another speed would make the timestamps of {recording.media} wrong"
+                )
             text = [*processor.prefix(*wanted, has_timestamps), *words, processor.tokenizer.eos_token_id]
             if (reason := self._why_too_long(recording, text)) is not None:
                 drop_overlong(recording, reason, reason, processor.config, listing.counts)
@@ -162,11 +166,11 @@ class WhisperExamples(Recordings):
             kept.append(recording)
             self.texts.append(text)
             self.languages_and_tasks.add(wanted)
-        super().__init__(kept, listing, processor.frozen, split, advice="cut the recordings up")
+        self.keep(kept, listing, advice="cut the recordings up")
 
     def _why_too_long(self, recording: Recording, text: list[int]) -> str | None:
         processor = self._processor
-        if processor.encoder_spec.frames(recording.samples) > self._window:
+        if processor.encoder_spec.frames(self.samples(recording)) > self._window:
             return "longer than the encoder's window"
         if len(text) - 1 > (processor.config.data.max_length or processor.position_limit):
             return "transcript too long for the decoder"
@@ -174,7 +178,7 @@ class WhisperExamples(Recordings):
 
     @cached_property
     def digest(self) -> str:
-        return content_key(self.fingerprints(), self.texts)
+        return self.digest_with_noise(self.fingerprints(), self.texts)
 
     def size(self, draw: Draw) -> int:
         return self._window + len(self.texts[draw.index]) - 1
@@ -186,18 +190,16 @@ class WhisperExamples(Recordings):
         numbers = [draw.index for draw in draws]
         # One thread can't decode clips and make their mels as fast as a GPU trains. A CPU has no cores to spare.
         if self._features is None and uses_gpu(self._processor.config.runtime):
-            return self._batch(numbers, list(prefetch_map(self._audio, numbers, THREADS)))
-        return self._batch(numbers, list(map(self._audio, numbers)))
+            return self._batch(numbers, list(prefetch_map(self._window_of, draws, THREADS)))
+        return self._batch(numbers, list(map(self._window_of, draws)))
 
     def sketch(self, draws: Sequence[Draw]) -> WhisperBatch:
         sizes = self._processor.encoder_spec.architecture
         shape = (sizes.num_mel_bins, 2 * self._window) if self._frozen is None else (self._window, sizes.d_model)
         return self._batch([draw.index for draw in draws], [torch.zeros(shape)] * len(draws))
 
-    def _audio(self, index: int) -> Tensor:
-        if self._frozen is not None:
-            return self.frozen_frames(index)
-        return self._processor.encoder_spec.inputs(self.recordings[index].wave())[0]
+    def _window_of(self, draw: Draw) -> Tensor:
+        return self.audio(draw)[0]
 
     def _batch(self, numbers: list[int], audio: list[Tensor]) -> WhisperBatch:
         recordings = [self.recordings[number] for number in numbers]

@@ -13,8 +13,10 @@ from torch import Tensor
 from transformers import AutoModelForSpeechSeq2Seq, AutoTokenizer, GenerationConfig
 
 from isotrain.config.sections import Split
+from isotrain.data.audio import Wave
 from isotrain.data.examples import Draw
 from isotrain.data.feed import to_device
+from isotrain.data.inputs import InputFormat, Request
 from isotrain.data.rows import BadRow
 from isotrain.errors import UserError
 from isotrain.hub.architecture import load_architecture
@@ -28,8 +30,8 @@ from isotrain.tasks.speech.config import WhisperConfig
 from isotrain.tasks.speech.encoders import open_encoder
 from isotrain.tasks.speech.frozen import FrozenAudioEncoder
 from isotrain.tasks.speech.preview import durations, heading
-from isotrain.tasks.speech.recordings import list_recordings
-from isotrain.tasks.speech.transcription import TranscriptionTask, read_input
+from isotrain.tasks.speech.recordings import list_recordings, recordings_to_transcribe
+from isotrain.tasks.speech.transcription import CLIPS_AT_ONCE, TranscriptionTask, excerpt_of
 from isotrain.tasks.speech.whisper.examples import LanguageAndTask, WhisperExamples, WhisperProcessor
 from isotrain.tasks.speech.whisper.module import WhisperModule
 from isotrain.terminal import log, printable
@@ -200,20 +202,50 @@ class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExample
         task: str | None = None,
     ) -> str:
         """`prompt` is an audio file. One that is longer than a window is decoded by its timestamps."""
-        processor, spec = self.processor, self.processor.encoder_spec
-        wanted = self._language_and_task(language or self._sole_language, task or self._sole_task, "--language, --task")
-        wave, beams = read_input(prompt, spec.rate), beams or self.config.eval.beams
-        if len(wave) > spec.extractor.n_samples and processor.knows_timestamps:
-            mel = spec.extractor(
-                wave, sampling_rate=spec.rate, truncation=False, padding="longest", return_tensors="pt"
+        options = {"max_new_tokens": max_new_tokens, "beams": beams, "language": language, "task": task}
+        return self._transcribe(model, [Request(prompt, options)])[0]
+
+    def generate_batch(self, model: WhisperModule, requests: Sequence[Request]) -> list[Any]:
+        if type(self).generate is not WhisperTask.generate:
+            return super().generate_batch(model, requests)
+        return self._transcribe(model, requests)
+
+    def input_format(self) -> InputFormat:
+        return recordings_to_transcribe(["language", "task"])
+
+    def output_ids(self, text: str) -> list[int]:
+        return self.processor.tokenizer.encode(text, add_special_tokens=False)
+
+    def _transcribe(self, model: WhisperModule, requests: Sequence[Request]) -> list[str]:
+        processor, spec, options = self.processor, self.processor.encoder_spec, requests[0].options
+        beams, limit = options.get("beams") or self.config.eval.beams, options.get("max_new_tokens")
+        pieces: list[list[str]] = [[] for _ in requests]
+        windows: list[tuple[int, Tensor, list[int], float]] = []
+        for number, request in enumerate(requests):
+            language, task = request.options.get("language"), request.options.get("task")
+            wanted = self._language_and_task(
+                language or self._sole_language, task or self._sole_task, "--language, --task"
             )
-            options = wanted._asdict() if processor.is_multilingual else {}
-            return model.transcribe_long(mel["input_features"].to(self.device), beams, max_new_tokens, **options)
-        texts, transcripts = [[*processor.prefix(*wanted, processor.with_timestamps), 0]], []
-        for mel in spec.inputs(wave):
-            batch = processor.batch([mel], texts, [len(wave) / spec.rate], max_new_tokens)._replace(encoded=False)
-            transcripts += model.generate(to_device(batch, self.device), beams)
-        return " ".join(transcripts)
+            wave = excerpt_of(request).wave(spec.rate)
+            if len(wave) > spec.extractor.n_samples and processor.knows_timestamps:
+                pieces[number].append(self._transcribe_long(model, wave, wanted, beams, limit))
+                continue
+            text = [*processor.prefix(*wanted, processor.with_timestamps), 0]
+            windows += [(number, mel, text, len(wave) / spec.rate) for mel in spec.inputs(wave)]
+        for start in range(0, len(windows), CLIPS_AT_ONCE):
+            numbers, mels, texts, seconds = zip(*windows[start : start + CLIPS_AT_ONCE], strict=True)
+            batch = processor.batch(mels, texts, seconds, limit)._replace(encoded=False)
+            for number, transcript in zip(numbers, model.generate(to_device(batch, self.device), beams), strict=True):
+                pieces[number].append(transcript)
+        return list(map(" ".join, pieces))
+
+    def _transcribe_long(
+        self, model: WhisperModule, wave: Wave, wanted: LanguageAndTask, beams: int, limit: int | None
+    ) -> str:
+        spec = self.processor.encoder_spec
+        mel = spec.extractor(wave, sampling_rate=spec.rate, truncation=False, padding="longest", return_tensors="pt")
+        options = wanted._asdict() if self.processor.is_multilingual else {}
+        return model.transcribe_long(mel["input_features"].to(self.device), beams, limit, **options)
 
     def preview(self, examples: WhisperExamples, split: Split, count: int) -> Iterable[RenderableType]:
         for index, (first, *labels) in enumerate(examples.texts[:count]):

@@ -17,7 +17,7 @@ from isotrain.config.parts import Lora
 from isotrain.errors import UserError, brief
 from isotrain.hub.loading import check_weights
 from isotrain.hub.location import Hub
-from isotrain.hub.lora import add_adapter, resolve_lora, with_stored_settings
+from isotrain.hub.lora import VARIANTS, add_adapter, resolve_lora, with_stored_settings
 
 FILE = "pytorch_lora_weights.safetensors"
 _BEYOND_LORA = re.compile(r"\.(diff|diff_b|dora_scale)$")
@@ -29,6 +29,11 @@ def _file(adapter: str) -> Path:
 
 
 def resolve(settings: Lora, hub: Hub) -> Lora:
+    for key in VARIANTS:
+        if getattr(settings, key):
+            raise UserError(
+                f"model.lora.{key}: Wan's adapters are plain LoRA, which the stock pipeline loads; leave it out"
+            )
     if settings.adapter is None:
         return resolve_lora(settings.replace(targets=settings.targets or _ATTENTION), hub)
     return with_stored_settings(settings, _read(settings.adapter)[0])
