@@ -26,13 +26,15 @@ class NamedModel(Model):
     """A model from the hub, from a folder, or made fresh."""
 
     name: Annotated[ModelName | None, Replaces("type"), Trait.APPLIES_AFTER_TRAINING] = None
-    """The model's hub name or folder."""
+    """The model's name on the Hugging Face hub, or its local folder. Default: none; set this or `model.type`."""
     type: Annotated[Name | None, Replaces("name")] = None
-    """In place of `name`: a model type such as `llama`, or a size, with fresh weights and no download."""
+    """The architecture to build with random weights, in place of `model.name`. It is a model type of transformers, such
+    as `llama`, or the size of a diffusion model. Nothing is downloaded. Default: not set."""
     revision: Annotated[Name | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """A branch, tag or commit of `name` on the hub. Any hub name can also be [pinned](hub.md) as `NAME@REVISION`."""
+    """The branch, tag or commit of `model.name` on the hub. Any hub name can also be [pinned](hub.md) by writing it as
+    `NAME@REVISION`. Default: the main branch."""
     overrides: dict[str, Any] = {}
-    """Fields of the model's own config to change, such as dropout or sizes."""
+    """The fields of the model's `config.json` to change, such as its dropout or its number of layers. Default: none."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,26 +55,31 @@ class NamedModel(Model):
 
 class Lora(Section):
     rank: Count | None = None
-    """The rank of the LoRA matrices. Default: 8, or the rank of `adapter`."""
+    """The rank of the LoRA matrices. Default: 8, or the rank of `model.lora.adapter` if one is given."""
     alpha: Positive | None = None
-    """The update is scaled by alpha over the rank. Default: twice the rank, or the alpha of `adapter`."""
+    """LoRA's alpha. The adapter's update is scaled by alpha divided by the rank. Default: twice the rank, or the alpha
+    of `model.lora.adapter` if one is given."""
     dropout: Fraction | None = None
-    """Dropout on the inputs of the LoRA matrices. Default: 0, or the dropout of `adapter`."""
+    """The dropout probability on the inputs of the LoRA matrices. Default: 0, or outside post-training the dropout of
+    `model.lora.adapter` if one is given."""
     targets: Annotated[list[Name], Field(min_length=1)] | None = None
-    """The layers to adapt, by name. Default: linear layers and experts, but no output layer, router or tower."""
+    """The names of the layers to adapt, like PEFT's `target_modules`. Default: those of `model.lora.adapter` if one is
+    given. Otherwise all linear layers and experts, except the output layer, the routers and any vision or audio
+    tower."""
     use_dora: bool = False
-    """Trains DoRA, which learns the length of each output's weights apart from their direction."""
+    """Whether to train DoRA, which learns the magnitude of each output's weights separately from their direction."""
     use_rslora: bool = False
-    """Rank-stabilised LoRA: the update is scaled by alpha over the square root of the rank."""
+    """Whether to use rank-stabilised LoRA, which scales the update by alpha divided by the square root of the rank."""
     modules_to_save: list[Name] = []
-    """Modules that are trained in full beside the adapter and saved with it, such as `lm_head` or `norm`."""
+    """The modules that are trained in full and saved with the adapter, such as `lm_head` or `norm`. Default: none."""
     adapter: ModelName | None = None
-    """A trained adapter to go on with."""
+    """The hub name or folder of a trained adapter to continue training. Default: a new adapter."""
 
 
 class AdaptableModel(NamedModel):
     lora: Lora | None = None
-    """Trains a LoRA adapter in place of the model's weights. `{}` takes the defaults."""
+    """The settings of a LoRA adapter, which is then trained in place of the model's own weights. Write `lora: {}` to
+    use LoRA with its defaults. Default: no adapter."""
 
     @model_validator(mode="after")
     def _dora_needs_floats(self) -> Self:
@@ -85,17 +92,23 @@ class TransformersModel(AdaptableModel):
     """A model of transformers, with its tokenizer."""
 
     tokenizer: ModelName | None = None
-    """The tokenizer's hub name or folder. Default: the model's; with `type`, one of 256 bytes and an EOS."""
+    """The tokenizer's hub name or folder. Default: the one in the folder of `model.lora.adapter`, or else the model's.
+    With `model.type`, a byte-level tokenizer with 256 bytes and an EOS token."""
     trust_remote_code: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.APPLIES_AFTER_TRAINING, Trait.LOCAL] = False
-    """Runs the code that comes with a model."""
+    """Whether to run the custom code that comes with a model, as in transformers."""
 
 
 class HubData(Section):
     hub: Name
-    """The name of a data set on the hub."""
+    """The name of a data set on the Hugging Face hub."""
     subset: Name | None = None
+    """The subset of that data set, which the `datasets` library calls a configuration. Default: the data set's default
+    one."""
     split: Name | None = None
+    """The split to read, perhaps with a slice, such as `train[:1000]`. Default: `train` for the training data, and
+    `validation` for the validation data."""
     revision: Name | None = None
+    """The branch, tag or commit of that data set. Default: the main branch."""
 
 
 Files = Name | Annotated[list[Name], Field(min_length=1)]
@@ -105,16 +118,20 @@ class TokenFiles(Section):
     """Shards of tokens, which are read where they are."""
 
     tokens: Files
-    """[Token shards](pretraining.md#token-shards): a file, a pattern or a list of them."""
+    """The [files of tokenised text](pretraining.md#token-shards) to read in place: one file, a glob pattern or a list
+    of them."""
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
-    """The type of the tokens. A file without a header needs it."""
+    """The integer type of the tokens in those files. A file without a header needs it. Default: read from each file's
+    header."""
 
 
 class Weighted(Section):
     """One source of a mix. Its share of the samples is its share of the weights."""
 
     source: Files | HubData | TokenFiles
+    """One source in a weighted mix. It may be files, a data set on the hub or token shards."""
     weight: Positive
+    """The weight of that source. Its share of the samples is this weight divided by the sum of all weights."""
 
 
 class SyntheticData(Section):
@@ -141,14 +158,20 @@ SetName = Annotated[str, AfterValidator(_not_a_source_key)]
 T = TypeVar("T")
 TrainSource = Annotated[
     T | None,
-    Field(description="The [training data](data.md)."),
+    Field(
+        description="The [training data](data.md): files, a folder, a data set on the hub, or a weighted mix of them. "
+        "Default: none; it is required."
+    ),
     Trait.PATH,
     Trait.MAY_CHANGE_ON_RESUME,
     Trait.TRAINING_ONLY,
 ]
 ValidationSource = Annotated[
     T | Annotated[dict[SetName, T], Field(min_length=1)] | None,
-    Field(description="The validation data, in the same forms; or [several named sets](evaluating.md#named-sets)."),
+    Field(
+        description="The validation data, in the same forms as `data.train` but without weights. It may also be a "
+        "mapping of [several named sets](evaluating.md#named-sets). Default: none, unless `data.holdout` is set."
+    ),
     Trait.PATH,
     Trait.MAY_CHANGE_ON_RESUME,
     Replaces("holdout"),
@@ -161,16 +184,20 @@ class TableData(Data):
     train: TrainSource[Source] = None
     validation: ValidationSource[Source] = None
     holdout: Annotated[Annotated[float, Field(gt=0, le=0.5)] | None, Replaces("validation")] = None
-    """In place of `validation`: the fraction of the training data to hold out."""
+    """The fraction of the training data to hold out for validation, at most 0.5. Set this or `data.validation`, not
+    both. Default: nothing is held out."""
     columns: Annotated[dict[Name, Name], Trait.MAY_CHANGE_ON_RESUME] = {}
-    """For each of the task's fields, the name of your column."""
+    """The names of your columns, as a mapping from isotrain's name to yours, such as
+    `{prompt: German, completion: English}`. Default: the columns are recognised by their usual names."""
     encoding: Annotated[Name | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """The encoding, such as `cp1251` or `gbk`, of text files that are not in UTF-8, UTF-16 or Windows-1252."""
+    """The character encoding of the text files, such as `cp1251` or `gbk`. Default: UTF-8, UTF-16 and Windows-1252 are
+    detected."""
     max_bad_rows: Annotated[Natural, Trait.MAY_CHANGE_ON_RESUME] = 0
-    """How many malformed rows may be skipped."""
+    """The number of malformed rows that may be skipped in each split. Any more stop the run before it trains."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a sample (default: 1024, for vision 4096, or the model's limit if lower) or a caption (its
-    limit, or 300)."""
+    """The maximum number of tokens in a sample. In RL it limits the prompt alone, and for a diffusion model the
+    caption. Default: 1024 (4096 for vision), or the model's context length if that is less. For a caption, the model's
+    own limit, or else 300."""
 
     def source(self, split: Split) -> Source | SyntheticData | None:
         source = self.train if split == "train" or self.holdout else self.validation
@@ -201,28 +228,34 @@ class TokenData(TableData):
     """Rows that become token sequences."""
 
     overlong: Literal["drop", "truncate", "error"] = "drop"
-    """What happens to a sample that is longer than `max_length`."""
+    """The action for a sample that is longer than `data.max_length`: `drop` it, `truncate` it, or stop with an
+    `error`."""
 
 
 class MediaData(TableData):
     """Rows that name media files."""
 
     folder: Annotated[PathName | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """The folder that the paths of media files are relative to. Default: the table's folder."""
+    """The folder that the paths of media files are relative to. Default: the folder of the table that names them."""
     max_broken: Annotated[Natural | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """How many unusable media files of a split may be skipped. Default: 0 recordings or pictures, or 10 clips."""
+    """The number of missing or unreadable media files that may be skipped in each split. Default: 0 for audio and
+    pictures, and 10 for the clips of a diffusion model."""
 
 
 class DecodingEval(Eval):
     max_new_tokens: Annotated[Count | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """The most tokens in an answer. Default: 64; a transcript's limit follows from its recording's length."""
+    """The maximum number of tokens to generate for each example in an evaluation. Default: 64 for `eval.samples`, and
+    256 for `eval.metrics`. RL's validation uses `method.max_new_tokens`, and a transcript's limit grows with the length
+    of its recording."""
 
 
 class FastPathRuntime(Runtime):
     fast_path: bool = True
-    """Padding-free packing and a chunked loss. False takes the stock forward pass, one sample at a time."""
+    """Whether to use padding-free packing and a chunked loss, which isotrain calls the fast path. With `false`, the
+    model's own forward pass runs on one sample at a time."""
 
 
 class EncoderRuntime(Runtime):
     cache_features: Auto | bool = "auto"
-    """False runs frozen encoders on the fly. `auto` caches their output if that takes at most half the free disk."""
+    """Whether the outputs of frozen encoders are computed once and cached on disk. With `false`, the encoders run
+    during training instead. `auto` caches if that takes at most half of the free disk space."""

@@ -28,40 +28,51 @@ Split = Literal["train", "validation"]
 
 class Model(Section):
     pretrained: bool = True
-    """False takes the model's config and initialises fresh weights."""
+    """Whether to load the model's pretrained weights. With `false`, only its config is read, and the weights are
+    initialised randomly."""
     start_from: PathName | None = None
-    """A checkpoint, or a run folder's newest one, whose weights the run starts from with a new optimizer."""
+    """A checkpoint whose weights the run starts from, with a new optimizer and schedule. A run folder stands for its
+    newest checkpoint. Default: not set."""
     freeze: list[Name] = []
-    """[Patterns](config.md#patterns) of parameters not to train."""
+    """The parameters that are not trained, as a list of [name patterns](config.md#patterns). Default: none."""
     quantize: Annotated[Literal["nf4"] | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """Holds the blocks' frozen matrices [in 4 bits](large-models.md#qlora). With `lora`, that is QLoRA."""
+    """With `nf4`, the frozen weight matrices of the transformer blocks are [quantised to 4
+    bits](large-models.md#qlora). Together with `model.lora`, that is QLoRA. Default: no quantisation."""
     export_dtype: Annotated[Precision, Trait.MAY_CHANGE_ON_RESUME] = "fp32"
-    """The type in which the run's `model/` stores its weights. Checkpoints always hold fp32."""
+    """The dtype of the weights in the run's `model/` folder. Checkpoints always hold fp32."""
     commits: Annotated[dict[Name, Name], Trait.MAY_CHANGE_ON_RESUME] = {}
-    """The [commit](hub.md#revisions) that each hub name stands for. The run records these, and keeps to them."""
+    """The [commit](hub.md#revisions) of each model that comes from the hub, by its name. You needn't set this: the run
+    records the commits, and uses the same ones when it resumes. Default: filled in when the run starts."""
 
 
 class Data(Section):
     shuffle: bool = True
-    """Takes the examples in a new order in each epoch."""
+    """Whether the training examples are shuffled again in each epoch."""
 
 
 class Train(Section):
     batch_size: Count = 8
-    """The number of samples in one update, over all processes. Gradient accumulation follows from it."""
+    """The global batch size: the number of samples in one optimizer step, over all processes. isotrain works out the
+    micro-batches and the gradient accumulation from it."""
     # A resumed run compares its length in steps, whichever of the three gave it.
     steps: Annotated[Count | None, Replaces("epochs"), Replaces("tokens"), Trait.MAY_CHANGE_ON_RESUME] = None
-    """The number of updates. Without this, `epochs` or `tokens`, a run has one epoch."""
+    """The number of optimizer steps. Set at most one of `train.steps`, `train.epochs` and `train.tokens`. Default: as
+    many as one epoch takes."""
     epochs: Annotated[Count | None, Replaces("steps"), Replaces("tokens"), Trait.MAY_CHANGE_ON_RESUME] = None
-    """The number of passes over the data. An epoch uses every sample once, so its last batch may be short."""
+    """The number of passes over the training data. An epoch uses every sample once, so its last batch may be smaller.
+    Default: 1, unless `train.steps` or `train.tokens` is set."""
     tokens: Annotated[Count | None, Replaces("steps"), Replaces("epochs"), Trait.MAY_CHANGE_ON_RESUME] = None
-    """A [budget of tokens](pretraining.md#the-length-of-a-run), such as `1e10`, which is rounded up to whole steps."""
+    """The [number of tokens to train on](pretraining.md#the-length-of-a-run), such as `1e10`. It is rounded up to whole
+    steps. Default: not set."""
     branch_from: PathName | None = None
-    """Another run's checkpoint, [from which this one goes on](pretraining.md#branching-a-decay) with its optimizer."""
+    """A checkpoint of another run, [which this run continues](pretraining.md#branching-a-decay) in its own folder. It
+    keeps the optimizer's state and the position in the data. Default: not set."""
     precision: Annotated[Auto | Precision, Trait.APPLIES_AFTER_TRAINING] = "auto"
-    """The [type](config.md#precision) that the forward and backward passes compute in."""
+    """The [precision](config.md#precision) of the forward and backward passes: `fp32`, or mixed precision with `bf16`
+    or `fp16`. `auto` picks the one that suits the device."""
     ema: Fraction | None = None
-    """The decay of an exponential moving average of the weights, which is then what is evaluated and exported."""
+    """The decay of an exponential moving average (EMA) of the weights, such as 0.999. The average is then what is
+    evaluated and exported. Default: no average is kept."""
 
     @field_validator("tokens", mode="before")
     @classmethod
@@ -78,50 +89,60 @@ class Train(Section):
 
 class ParameterGroup(Section):
     match: Name | Annotated[list[Name], Field(min_length=1)]
-    """A [pattern](config.md#patterns) of parameter names, or a list of them."""
+    """The parameters in this group, as a [name pattern](config.md#patterns) or a list of patterns."""
     lr: NonNegative | None = None
-    """The peak learning rate of these parameters."""
+    """The peak learning rate of this group. Default: `optimizer.lr`."""
     weight_decay: NonNegative | None = None
-    """The weight decay of these parameters."""
+    """The weight decay of this group. Default: `optimizer.weight_decay`."""
 
 
 class Optimizer(Section):
     name: Literal["adamw", "muon"] = "adamw"
-    """[`muon`](pretraining.md#muon) updates the blocks' matrices, and leaves all other parameters to AdamW."""
+    """The optimizer: `adamw` or [`muon`](pretraining.md#muon). Muon updates the weight matrices of the transformer
+    blocks, and leaves all other parameters to AdamW."""
     lr: NonNegative = 1e-4
-    """The peak learning rate. The [post-training tasks](post-training.md#defaults) have their own defaults."""
+    """The peak learning rate. Default: 1e-4, except in [post-training](post-training.md#defaults). Preference tuning
+    and RL use 1e-6 (1e-5 with LoRA), reward models 1e-5 (1e-4 with LoRA), and distillation 5e-5 (2e-4 with LoRA)."""
     final_lr: NonNegative = 0.0
-    """The learning rate that `linear`, `cosine` and `wsd` would reach one step after the last."""
+    """The learning rate that the `linear`, `cosine` and `wsd` schedules decay to. They would reach it one step after
+    the last."""
     weight_decay: NonNegative = 0.0
-    """Decoupled weight decay, on every trained parameter unless a group says otherwise."""
+    """The decoupled weight decay. It applies to every trained parameter, including biases and norms, unless
+    `optimizer.groups` says otherwise."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    """The decay rates of AdamW's first and second moments."""
+    """AdamW's two betas, which are the decay rates of its first and second moments."""
     eps: Positive = 1e-8
-    """AdamW's epsilon, added to the denominator for numerical stability."""
+    """AdamW's epsilon, which is added to the denominator for numerical stability."""
     momentum: Fraction = 0.95
-    """Muon's Nesterov momentum."""
+    """The Nesterov momentum of Muon. It needs `optimizer.name: muon`."""
     clip: NonNegative | None = 1.0
-    """The largest gradient norm; 0 or null turns gradient clipping off."""
+    """The maximum gradient norm, for gradient clipping. 0 or `null` turns clipping off."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    """How the learning rate falls after the warm-up. [`wsd`](pretraining.md#warm-up-stable-decay) holds it first."""
+    """The learning rate schedule after the warm-up: `constant`, `linear`, `cosine` or `wsd`.
+    [`wsd`](pretraining.md#warm-up-stable-decay) (warm-up, stable, decay) holds the peak rate, and decays only at the
+    end."""
     warmup: Natural | Fraction = 0
-    """The number of warm-up steps, or below 1 their share of the run. As in transformers, the first has the rate 0."""
+    """The number of warm-up steps. A value below 1 is a fraction of the run. As in transformers, the first warm-up step
+    has a learning rate of 0."""
     decay: Natural | Fraction = 0.1
-    """For `wsd`: the number of last steps in which the learning rate falls, or below 1 their share of the run."""
+    """The number of steps at the end of the `wsd` schedule in which the learning rate decays. A value below 1 is a
+    fraction of the run."""
     decay_shape: Literal["linear", "cosine", "1-sqrt"] = "linear"
-    """For `wsd`: how the learning rate falls."""
+    """The curve along which the `wsd` schedule decays."""
     warmup_shape: Literal["linear", "log"] = "linear"
-    """How the learning rate rises during the warm-up."""
+    """The curve along which the learning rate rises during the warm-up."""
     warmup_start: Probability = 0.0
-    """The share of the peak learning rate that the warm-up starts from."""
+    """The learning rate that the warm-up starts from, as a fraction of the peak."""
     final_share: Probability = 0.0
-    """In place of `final_lr`: the final learning rate as a share of the peak."""
+    """The final learning rate, as a fraction of the peak. Set this or `optimizer.final_lr`, not both."""
     schedule_steps: Count | None = None
-    """The step at which the schedule ends. Default: the run's last step."""
+    """The step at which the schedule ends. Any later steps keep the final learning rate. Default: the run's last
+    step."""
     schedule_style: Literal["transformers", "deepspeed"] = "transformers"
-    """`deepspeed` runs a step behind, as DeepSpeed's schedulers do."""
+    """The library whose learning rates are reproduced, `transformers` or `deepspeed`. DeepSpeed's schedulers run one
+    step behind."""
     groups: list[ParameterGroup] = []
-    """Groups of parameters with a learning rate or a weight decay of their own."""
+    """The parameter groups that have their own learning rate or weight decay, as a list. Default: none."""
 
     @field_validator("clip", mode="before")
     @classmethod
@@ -152,49 +173,60 @@ class Optimizer(Section):
 
 class Eval(Section):
     every: Count | None = None
-    """Steps between evaluations. Default: ten a run, or fewer if they would take longer than training."""
+    """The number of steps between evaluations. Default: a tenth of the run, or more if evaluating that often would take
+    longer than training."""
     at_start: bool = False
-    """Also evaluates before step 1. The last step is always evaluated."""
+    """Whether to evaluate before the first step too. The model is always evaluated after the last step."""
     samples: Natural | None = None
-    """How many examples the model answers at each evaluation. Default: 0, unless the task has its own."""
+    """The number of examples for which each evaluation saves the model's output, for you to look at in the report.
+    Default: 3 for preference tuning, reward models and RL; 2 for diffusion models; otherwise 0."""
     best_by: Name | None = None
-    """The validation metric that chooses the [best model](runs.md#the-best-model). Default: the task's own."""
+    """The validation metric that chooses the [best model](runs.md#the-best-model). Default: `val_loss`, but
+    `val_reward` for RL and `val_wer` for transcription."""
     greater_is_better: bool | None = None
-    """Whether that metric should be high. Default: [by its name](runs.md#the-best-model)."""
+    """Whether a higher value of `eval.best_by` is better. Default: [inferred from the metric's
+    name](runs.md#the-best-model)."""
     patience: Count | None = None
-    """Stops the run [early](evaluating.md#stopping-early) after this many evaluations in a row without a new best
-    model. Default: the run never stops early."""
+    """The patience of [early stopping](evaluating.md#stopping-early): the run ends after this many evaluations in a row
+    without a new best model. Default: no early stopping."""
     metrics: Annotated[list[PathName], Trait.APPLIES_AFTER_TRAINING] = []
-    """[Metrics of the model's generated outputs](evaluating.md#metrics-of-generated-outputs) on the validation data:
-    `exact_match`, `rouge`, `bleu`, `chrf`, or your own as `FILE.py:function`."""
+    """The [metrics to compute on generated outputs](evaluating.md#metrics-of-generated-outputs) for the validation
+    data, as a list. Each is `exact_match`, `rouge`, `bleu`, `chrf`, or your own function as `FILE.py:function`.
+    Default: none."""
 
 
 class Checkpoint(Section):
     enabled: bool = True
-    """False writes only `model/`, and a stopped run starts again from step 1."""
+    """Whether checkpoints are saved. With `false`, the run writes only `model/`, and an interrupted run starts again
+    from step 1."""
     every: Count | None = None
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints. It applies in addition to `checkpoint.minutes`. Default: not set."""
     minutes: Positive | None = 15.0
-    """Minutes between checkpoints. It applies together with `every`."""
+    """The number of minutes between checkpoints. `null` turns saving by the clock off."""
     keep: Count = 2
-    """How many of the newest checkpoints are kept, beside the best one and the last one before `wsd`'s decay."""
+    """The number of most recent checkpoints to keep. The best one is kept too, and so is the last one before the decay
+    of a `wsd` schedule."""
     extend: bool = False
-    """Lets a resumed run have more steps than it was started with."""
+    """Whether a resumed run may have more steps than it was started with."""
 
 
 class Parallel(Section):
     zero: Literal[0, 2, 3] = 2
-    """The ZeRO [stage](scaling.md#layouts) of sharding."""
+    """The [ZeRO stage](scaling.md#layouts). `0` shards nothing, as in DDP. `2` shards the optimizer's state and the
+    gradients, and `3` also shards the weights, as in FSDP."""
     sequence: Count = 1
-    """Sequence parallelism: the number of ranks that split each sample."""
+    """The degree of sequence parallelism: the number of ranks across which each sample is split."""
     tensor: Count = 1
-    """[Tensor parallelism](large-models.md#tensor-parallelism): the number of ranks that split each matrix."""
+    """The degree of [tensor parallelism](large-models.md#tensor-parallelism): the number of ranks across which each
+    weight matrix is split."""
     experts: Count = 1
-    """[Expert parallelism](large-models.md#expert-parallelism): the number of ranks that share a layer's experts."""
+    """The degree of [expert parallelism](large-models.md#expert-parallelism): the number of ranks across which each
+    layer's experts are split."""
     hybrid: bool | Count = False
-    """True shards within each host and replicates across hosts; a number shards within groups of that size."""
+    """Whether to use hybrid sharding (HSDP). `true` shards within each host and replicates across hosts. A number
+    shards within groups of that many ranks."""
     timeout: Positive = 1800.0
-    """Seconds that a collective may wait."""
+    """The number of seconds that a collective operation within a step may wait for the other ranks."""
 
 
 def bytes_of(size: int | str | None) -> int | None:
@@ -211,15 +243,22 @@ def bytes_of(size: int | str | None) -> int | None:
 
 class Memory(Section):
     cap: Annotated[int | Name | None, Trait.LOCAL] = None
-    """The [memory](memory.md) that each process may use, such as `3GiB` or `500MB`. Default: what is free."""
+    """The most [memory](memory.md) that each process may use, such as `3GiB` or `500MB`. That is GPU memory on a GPU,
+    and resident memory on a CPU. Default: the process's share of the free memory."""
     offload: Annotated[Auto | Literal["none", "cpu", "disk"], Trait.APPLIES_AFTER_TRAINING] = "auto"
-    """With `memory.cap`, only as much state is offloaded as is needed to fit. Without, `cpu` or `disk` offloads all."""
+    """The place that optimizer state, weights and gradients are offloaded to: `cpu`, `disk` or `none`. `auto` offloads
+    only if that is the fastest way to fit. With `memory.cap`, `cpu` and `disk` offload only as much as is needed to
+    fit. Without a cap, they offload all of it."""
     offload_parts: Annotated[Auto | Literal["optimizer"] | Natural, Trait.APPLIES_AFTER_TRAINING] = "auto"
-    """How many [parts](memory.md) are offloaded, or `optimizer` for all of the optimizer's state and no more."""
+    """The number of [parts](memory.md) to offload. The first parts are the optimizer state of each block and of the
+    rest of the model, and the later ones are their weights and gradients. `optimizer` offloads all optimizer state and
+    nothing else. `auto` leaves the amount to `memory.offload`."""
     folder: Annotated[PathName | None, Trait.APPLIES_AFTER_TRAINING, Trait.LOCAL] = None
-    """Where `disk` keeps its files. Default: the cache's folder."""
+    """The folder for the files of `memory.offload: disk`. Default: isotrain's cache, which is `~/.cache/isotrain` or
+    `ISOTRAIN_CACHE`."""
     recompute: Auto | bool | Natural = "auto"
-    """Gradient checkpointing: true for all blocks, or their number. `auto` takes as few as fit."""
+    """The number of transformer blocks that use gradient checkpointing. `true` means all of them and `false` none.
+    `auto` checkpoints only as many as are needed to fit in memory."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -233,22 +272,25 @@ class Memory(Section):
 
 class Runtime(Section):
     device: Annotated[Auto | Literal["cpu", "cuda"], Trait.LOCAL] = "auto"
-    """`auto` is a GPU, if PyTorch can use one."""
+    """The device to run on, `cpu` or `cuda`. `auto` takes a GPU if PyTorch can use one."""
     micro_batch_tokens: Annotated[Auto | Count, Trait.LOCAL] = "auto"
-    """Tokens in a rank's micro-batch; a longer sample goes alone. `auto` is the [fastest that fits](memory.md)."""
+    """The most tokens in one micro-batch on each rank. A longer sample gets a micro-batch of its own. `auto` picks the
+    [fastest size that fits in memory](memory.md)."""
     compile: Auto | bool = "auto"
-    """Runs torch.compile on the blocks that aren't recomputed. `auto` does if the run is long enough to gain."""
+    """Whether to run `torch.compile` on the transformer blocks, except those with gradient checkpointing. `auto`
+    compiles if the run is long enough to make up for the time that compiling takes."""
     profile: bool = False
-    """[Profiles two steps](speed.md#profiling), as `--profile` does."""
+    """Whether to [profile two steps](speed.md#profiling), as the option `--profile` does."""
 
 
 class Trackers(Section):
     tensorboard: bool = False
-    """Writes [event files](reports.md#trackers) into the run folder."""
+    """Whether to write [TensorBoard event files](reports.md#trackers) into the run folder."""
     wandb: bool = False
-    """Sends metrics, samples and the config to Weights & Biases."""
+    """Whether to send the metrics, the samples and the config to Weights & Biases."""
     project: Name | None = None
-    """The project in Weights & Biases. Default: `WANDB_PROJECT`, or `isotrain`."""
+    """The name of the project in Weights & Biases. Default: the environment variable `WANDB_PROJECT`, or else
+    `isotrain`."""
 
     @model_validator(mode="after")
     def _project_needs_wandb(self) -> Self:
@@ -264,11 +306,12 @@ class TaskConfig(Section):
     """
 
     task: Name = "custom"
-    """A built-in task, or [your own](python.md#your-own-task) as `FILE.py:Class`."""
+    """The task to train: a built-in one, or [your own](python.md#your-own-task) as `FILE.py:Class`."""
     output: Annotated[Name, Trait.MAY_CHANGE_ON_RESUME] = "runs/run"
-    """The [run folder](runs.md). Default: `runs/` and the name of the config file or the recipe."""
+    """The [run folder](runs.md), which gets the model, the checkpoints and the logs. Default: `runs/NAME`, where NAME
+    is that of the config file or the recipe."""
     seed: Annotated[Natural, Trait.APPLIES_AFTER_TRAINING] = 0
-    """Fixes the order of the data, dropout and fresh weights."""
+    """The random seed. It fixes the order of the data, the dropout masks and any randomly initialised weights."""
     model: Model = Model()
     data: Annotated[Data, Trait.APPLIES_AFTER_TRAINING] = Data()
     train: Train = Train()

@@ -65,19 +65,24 @@ class RecordsReads(Section):
 
 class AnyModel(RecordsReads, VisionModel, SpeechLLMModel, DiTModel):
     unfreeze: list[Literal["encoder", "projector", "language_model"]] = []  # type: ignore[assignment]
-    """What else trains. Speech: `encoder`, `language_model` or both. Vision: `encoder`, `projector` or both."""
+    """The parts of the model to train that are otherwise frozen. For speech, list `encoder`, `language_model` or both.
+    For vision, list `encoder`, `projector` or both. Default: none."""
 
 
 class AnyMethod(RecordsReads, PreferenceMethod, RewardMethod, DistillMethod, RLMethod):
     name: Literal["dpo", "ipo", "simpo", "orpo", "kto", "grpo", "rloo"] = "dpo"  # type: ignore[assignment]
-    """The [preference loss](post-training.md#preference-tuning). For RL, `grpo` (its default) or `rloo`."""
+    """The [preference loss](post-training.md#preference-tuning), or the [RL algorithm](rl.md#the-loss), which is `grpo`
+    or `rloo`. Default: `dpo` for preference tuning, and `grpo` for RL."""
     beta: NonNegative | None = None
-    """Preference: the rewards' scale, 0.1 or for SimPO 2. Distill: from 0, the default forward KL, to 1, reverse KL.
-    RL: the weight of the KL penalty, 0 or for RLOO 0.05."""
+    """The method's beta. In preference tuning, it scales the implicit rewards. In distillation, 0 is the forward KL
+    divergence and 1 the reverse one. In RL, it is the coefficient of the KL penalty. Default: 0.1 for preference tuning
+    (2 for SimPO), 0 for distillation, and 0 for RL (0.05 for RLOO)."""
     reference: Annotated[ModelName | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """DPO, IPO, KTO and RL's KL penalty: the frozen model to compare with. Default: the starting model."""
+    """The frozen reference model of DPO, IPO, KTO or RL's KL penalty, as a hub name or a folder. Default: the model
+    that the run starts from."""
     temperature: Positive = 1.0
-    """Divides the logits: of the teacher and the student, or in RL's sampling and loss."""
+    """The softmax temperature. In distillation, it divides the logits of the teacher and the student. In RL, it applies
+    both to sampling and to the loss."""
 
 
 class AnyData(RecordsReads, VisionData, SpeechLLMData, WhisperData, VideoData):
@@ -95,8 +100,8 @@ class AnyRuntime(RecordsReads, SpeechRuntime):
 
 class Config(TaskConfig):
     task: Name = "text"
-    """`text`, `preference`, `reward`, `distill`, `rl`, `speech`, `vision`, `video`,
-    or [your own](python.md#your-own-task)."""
+    """The task to train: `text`, `preference`, `reward`, `distill`, `rl`, `speech`, `vision`, `video`, or [your
+    own](python.md#your-own-task) as `FILE.py:Class`."""
     model: AnyModel = AnyModel()
     method: AnyMethod = AnyMethod()
     data: AnyData = AnyData()

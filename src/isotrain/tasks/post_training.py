@@ -10,7 +10,8 @@ from isotrain.lm.config import LanguageConfig
 
 class Method(Section):
     dropout: bool | None = None
-    """Whether the model's own dropout is on. Default: only if `model.overrides` sets one. LoRA's is apart from this."""
+    """Whether the model's own dropout is on during training. LoRA's dropout is set separately, by `model.lora.dropout`.
+    Default: off, unless `model.overrides` sets a dropout probability."""
 
 
 class PostTrainingConfig(LanguageConfig):

@@ -10,13 +10,16 @@ from isotrain.tasks.post_training import Method, PostTrainingConfig
 
 class DistillMethod(Method):
     teacher: Annotated[ModelName | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """The frozen model to [match](post-training.md#distillation). It needs the student's tokenizer."""
+    """The hub name or folder of the frozen [teacher model](post-training.md#distillation). Its tokenizer must have all
+    of the student's tokens under the same ids. Default: none; it is required."""
     beta: Probability | None = None
-    """0, the default, is the forward KL divergence, and 1 the reverse one. Between them lies a mix."""
+    """The divergence to minimise: 0 is the forward KL divergence, and 1 the reverse one. A value in between gives the
+    generalised Jensen-Shannon divergence. Default: 0."""
     temperature: Positive = 1.0
-    """Divides the logits of the teacher and the student."""
+    """The softmax temperature, which divides the logits of both the teacher and the student."""
     sft_share: Fraction = 0.0
-    """The share of the loss that is the ordinary cross-entropy on the data."""
+    """The fraction of the loss that is the ordinary cross-entropy on the data. The rest is the divergence from the
+    teacher."""
 
 
 class DistillConfig(PostTrainingConfig):

@@ -21,21 +21,25 @@ _READ_BY = {
 
 class PreferenceMethod(Method):
     name: Literal["dpo", "ipo", "simpo", "orpo", "kto"] = "dpo"
-    """The [preference loss](post-training.md#preference-tuning)."""
+    """The [preference loss](post-training.md#preference-tuning) to train with."""
     beta: Positive | None = None
-    """The scale of the rewards. Default: 0.1, or 2 for SimPO."""
+    """The beta of the loss, which scales the implicit rewards. In DPO, a higher value keeps the model closer to the
+    reference. Default: 0.1, or 2 for SimPO."""
     reference: Annotated[ModelName | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """DPO, IPO and KTO: the frozen model to compare with. Default: the one that the run starts from."""
+    """The frozen reference model of DPO, IPO and KTO, as a hub name or a folder. Default: the model that the run starts
+    from."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """DPO and SimPO: the share of the pairs that is taken to be the wrong way round."""
+    """The label smoothing of DPO and SimPO: the assumed probability that a pair is labelled the wrong way round."""
     sft_weight: NonNegative = 0.0
-    """DPO, IPO and SimPO: adds this many times the chosen replies' cross-entropy per token."""
+    """The weight of a supervised loss that is added to DPO, IPO or SimPO. That loss is the mean cross-entropy per token
+    of the chosen replies."""
     gamma: NonNegative | None = None
-    """SimPO: the margin between the rewards that it aims for. Default: half of `beta`."""
+    """SimPO's target margin between the rewards of the chosen and the rejected reply. Default: half of
+    `method.beta`."""
     desirable_weight: Positive = 1.0
-    """KTO: the weight of the good replies."""
+    """The weight in KTO's loss of the replies that are labelled as good."""
     undesirable_weight: Positive = 1.0
-    """KTO: the weight of the bad replies."""
+    """The weight in KTO's loss of the replies that are labelled as bad."""
 
     @property
     def has_reference(self) -> bool:

@@ -7,7 +7,8 @@ from isotrain.tasks.post_training import Method
 
 class RewardMethod(Method):
     centering: NonNegative = 0.0
-    """Adds this many times the squared sum of a pair's two scores, which keeps the scores around zero."""
+    """The coefficient of a penalty that keeps the scores around zero, like TRL's `center_rewards_coefficient`. The
+    penalty is the square of the sum of a pair's two scores."""
 
 
 class RewardConfig(PairConfig):

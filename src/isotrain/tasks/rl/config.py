@@ -28,17 +28,20 @@ def _check_required_option(source: str, value: object) -> None:
 
 class Reward(Section):
     source: Name
-    """`FILE.py:function`, a reward model's folder or hub name, or a [built-in reward](rl.md#rewards)."""
+    """The reward itself: a function as `FILE.py:function`, a reward model's folder or hub name, or the name of a
+    [built-in reward](rl.md#rewards)."""
     weight: float = 1.0
-    """Its factor in the sum of the rewards."""
+    """The weight of this reward in the sum of all rewards."""
     name: Name | None = None
-    """What the metrics call it. Default: the function's or the model's name."""
+    """The name of this reward in the metrics. Default: the name of the function, the model or the built-in reward."""
     column: Name | None = None
-    """`exact_match` and `final_number`: the column with the right answer. Default: `answer`."""
+    """The column that holds the right answer, for the built-in rewards `exact_match` and `final_number`. Default:
+    `answer`."""
     pattern: Name | None = None
-    """`regex`: the regular expression to look for in the reply."""
+    """The regular expression that the built-in reward `regex` looks for in the reply. Default: none; `regex` requires
+    it."""
     tokens: Count | None = None
-    """`length`: the number of tokens to aim for."""
+    """The reply length, in tokens, that the built-in reward `length` aims for. Default: none; `length` requires it."""
 
     @model_validator(mode="after")
     def _reads_its_options(self) -> Self:
@@ -56,37 +59,45 @@ class Reward(Section):
 
 class RLMethod(Method):
     name: Literal["grpo", "rloo"] = "grpo"
-    """The [algorithm](rl.md#the-loss)."""
+    """The RL [algorithm](rl.md#the-loss)."""
     rewards: Annotated[list[Name | Reward], Trait.PATH, Trait.APPLIES_AFTER_TRAINING] = []
-    """The [rewards](rl.md#rewards), each as its source alone or with the keys below. They are added up."""
+    """The list of [rewards](rl.md#rewards), whose weighted sum scores a reply. Each is either a source alone, or a
+    mapping with `source` and further keys. Default: none; it is required."""
     group: Annotated[int, Field(ge=2)] = 8
-    """The replies that are sampled for each prompt. `train.batch_size` counts prompts."""
+    """The number of replies that are sampled for each prompt, like TRL's `num_generations`. `train.batch_size` counts
+    prompts, not replies."""
     max_new_tokens: Count = 256
-    """The most tokens in a sampled reply."""
+    """The maximum number of tokens in a sampled reply."""
     temperature: Positive = 1.0
-    """Divides the logits, in sampling and in the loss."""
+    """The sampling temperature. The log-probabilities in the loss use it too."""
     top_k: Count | None = None
-    """Samples only among this many of the likeliest tokens."""
+    """The k of top-k sampling: only this many of the likeliest tokens can be sampled. Default: no limit."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Samples only among the likeliest tokens that have this much probability together."""
+    """The p of nucleus sampling: only the likeliest tokens whose probabilities add up to this can be sampled."""
     beta: NonNegative | None = None
-    """The weight of the KL penalty. Default: 0, or 0.05 for RLOO."""
+    """The coefficient of the KL penalty against the reference model. Default: 0 for GRPO, and 0.05 for RLOO."""
     reference: Annotated[ModelName | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """The frozen model of the KL penalty. Default: the one that the run starts from."""
+    """The frozen reference model of the KL penalty, as a hub name or a folder. Default: the model that the run starts
+    from."""
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """GRPO: what the tokens' losses are [divided by](rl.md#the-loss)."""
+    """The way that GRPO [normalises the per-token losses](rl.md#the-loss). `dapo` divides by the number of tokens in
+    the step, `grpo` by each reply's own length, and `dr_grpo` by `method.max_new_tokens`."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """GRPO: whose standard deviation the advantages are divided by."""
+    """The standard deviation that GRPO divides the advantages by: that of the prompt's `group`, that of the whole
+    `batch`, or `none`."""
     clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """How far the ratio of new to old probability may fall below 1, before its gradient is cut."""
+    """The lower clipping range, like TRL's `epsilon`: the ratio of new to old probability is clipped at 1 minus this.
+    It has an effect only if `method.updates` is above 1."""
     clip_high: Positive | None = None
-    """How far it may rise above 1. Default: `clip`."""
+    """The upper clipping range, like TRL's `epsilon_high`: the ratio is clipped at 1 plus this. Default:
+    `method.clip`."""
     updates: Count = 1
-    """How many steps train on each rollout."""
+    """The number of optimizer steps on each batch of sampled replies, like TRL's `num_iterations`."""
     mask_truncated: bool = False
-    """Gives no loss to replies that have reached `max_new_tokens` without a stop token."""
+    """Whether to leave out of the loss the replies that reach `method.max_new_tokens` without a stop token."""
     redraws: Natural = 0
-    """How many times a group whose rewards are all equal is replaced by that of another prompt."""
+    """The number of times that a group whose rewards are all equal may be replaced by the group of another prompt, as
+    in DAPO's dynamic sampling."""
 
     @property
     def reward_settings(self) -> list[Reward]:
@@ -95,9 +106,9 @@ class RLMethod(Method):
 
 class RLEval(DecodingEval):
     group: Annotated[Count | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """The replies to each validation prompt. Default: `method.group`."""
+    """The number of replies that are sampled for each validation prompt. Default: `method.group`."""
     temperature: Annotated[NonNegative | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """The temperature of the validation replies; 0 takes the likeliest tokens. Default: `method.temperature`."""
+    """The sampling temperature for validation. 0 means greedy decoding. Default: `method.temperature`."""
 
 
 class RLConfig(PostTrainingConfig):
@@ -117,7 +128,7 @@ class RLConfig(PostTrainingConfig):
             raise ValueError("data.train_on_prompt: has no meaning for task rl, which learns from its own replies")
         for split in ("train", "validation"):
             if isinstance(getattr(self.data, split), SyntheticData):
-                raise ValueError(f"data.{split}: task rl needs prompts, and random tokens are none")
+                raise ValueError(f"data.{split}: task rl needs prompts, so it can't use random tokens")
         return self
 
     @model_validator(mode="after")

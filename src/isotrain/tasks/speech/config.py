@@ -18,24 +18,26 @@ from isotrain.config.sections import TaskConfig
 
 class SpecAugment(Section):
     time_masks: Natural = 2
-    """How many stretches of time are masked in each recording."""
+    """The number of time masks in each recording."""
     time_share: Probability = 0.05
-    """The longest such stretch, as a share of the recording."""
+    """The maximum width of a time mask, as a fraction of the recording."""
     frequency_masks: Natural = 2
-    """How many bands of frequencies are masked in each recording."""
+    """The number of frequency masks in each recording."""
     frequency_bins: Natural = 27
-    """The widest such band, in mel bins."""
+    """The maximum width of a frequency mask, in mel bins."""
 
 
 class Augment(Section):
     speeds: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], Field(min_length=1)] = [1.0]
-    """Speed perturbation: each use of a recording plays it at one of these speeds, such as `[0.9, 1.0, 1.1]`."""
+    """The speeds for speed perturbation, such as `[0.9, 1.0, 1.1]`. Each time that a recording is used, it is played at
+    one of them."""
     noise_snr: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    """Adds noise, at a signal-to-noise ratio between these two in dB, such as `[10, 30]`. Default: no noise."""
+    """The range of the signal-to-noise ratio, in dB, at which noise is added, such as `[10, 30]`. Default: no noise."""
     noise_folder: Annotated[PathName | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """A folder of recordings to take that noise from. Default: white noise."""
+    """The folder of recordings that the noise is taken from. Default: white noise."""
     spec_augment: SpecAugment | None = None
-    """Masks parts of the spectrogram, for a Whisper encoder. `{}` takes the defaults. Default: nothing is masked."""
+    """The settings of SpecAugment, which masks parts of the spectrogram. It needs a Whisper encoder. Write
+    `spec_augment: {}` to use its defaults. Default: nothing is masked."""
 
     @model_validator(mode="after")
     def _noise_needs_a_level(self) -> Self:
@@ -46,12 +48,13 @@ class Augment(Section):
 
 class SpeechData(TokenData, MediaData):
     augment: Annotated[Augment | None, Trait.TRAINING_ONLY] = None
-    """[Changes each training recording](speech.md#augmentation) anew in every epoch. Default: none is changed."""
+    """The [data augmentation](speech.md) of the training recordings, which is different in every epoch.
+    Default: no augmentation."""
 
 
 class SpeechEval(DecodingEval):
     beams: Annotated[Count, Trait.APPLIES_AFTER_TRAINING] = 1
-    """The number of beams in the search for a transcript."""
+    """The number of beams in the beam search for a transcript. 1 means greedy decoding."""
 
 
 class SpeechRuntime(FastPathRuntime, EncoderRuntime):
@@ -66,22 +69,25 @@ class SpeechConfig(TaskConfig):
 
 class SpeechLLMModel(TransformersModel):
     encoder: Annotated[ModelName | None, Trait.APPLIES_AFTER_TRAINING] = None
-    """The [audio encoder](speech.md#the-model): a hub name or a folder."""
+    """The hub name or folder of the [audio encoder](speech.md#the-model): a Whisper, WavLM, HuBERT or wav2vec2 model.
+    Default: none; a speech LLM requires it."""
     projector: Literal["linear", "conv", "qformer"] = "linear"
-    """What turns the encoder's frames into embeddings for the language model."""
+    """The kind of projector, which turns the encoder's frames into input embeddings for the language model."""
     projector_stride: Count = 5
-    """How many of the encoder's frames become one embedding."""
+    """The number of encoder frames that a `linear` or `conv` projector turns into one embedding."""
     projector_weights: PathName | None = None
-    """Weights for the projector to start from: SLAM-LLM's `model.pt`, or an exported folder."""
+    """The weights that the projector starts from: SLAM-LLM's `model.pt`, or a folder that isotrain exported. Default:
+    random weights."""
     unfreeze: list[Literal["encoder", "language_model"]] = []
-    """What trains beside the projector: `encoder`, `language_model` or both."""
+    """The parts that are trained in full, besides the projector. List `encoder`, `language_model` or both. Default:
+    neither."""
     pad_audio: bool = False
-    """Pads each clip to Whisper's 30 seconds."""
+    """Whether to pad each recording to 30 seconds for a Whisper encoder, as in Whisper's own training."""
 
 
 class SpeechLLMData(SpeechData):
     instruction: Name = "Transcribe speech to text. "
-    """The prompt for rows that have none of their own."""
+    """The prompt for rows that have no instruction of their own."""
 
 
 class SpeechLLMConfig(SpeechConfig):
@@ -108,9 +114,9 @@ class SpeechLLMConfig(SpeechConfig):
 
 class WhisperData(SpeechData):
     language: Name | None = None
-    """[Whisper's](speech.md#whisper-itself) language, for rows that name none. Default: `en`."""
+    """The language that [Whisper](speech.md#whisper-itself) is given for rows that name none. Default: `en`."""
     task: Literal["transcribe", "translate"] | None = None
-    """Whisper's task, for rows that name none. Default: `transcribe`."""
+    """The task that Whisper is given for rows that name none, `transcribe` or `translate`. Default: `transcribe`."""
 
 
 class WhisperConfig(SpeechConfig):

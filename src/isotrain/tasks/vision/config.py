@@ -11,14 +11,16 @@ from isotrain.lm.config import LanguageConfig, LanguageData, LanguageModel
 
 class VisionModel(LanguageModel):
     processor: dict[str, Any] = {}
-    """Options of the model's [processor](vision.md#the-size-of-pictures), which the export keeps."""
+    """The options for the model's [processor](vision.md#the-size-of-pictures), such as `{max_pixels: 200704}`. The
+    exported model keeps them. Default: the processor's own settings."""
     unfreeze: list[Literal["encoder", "projector"]] = []
-    """What trains beside the language model: `encoder`, `projector` or both."""
+    """The parts of the vision tower that are trained, besides the language model. List `encoder`, `projector` or both.
+    Default: neither."""
 
 
 class VisionData(LanguageData, MediaData):
     caption_prompt: Name = "Describe this picture."
-    """The question for rows that have only a picture and its caption."""
+    """The user's prompt for rows that have only a picture and its caption."""
 
 
 class VisionRuntime(FastPathRuntime, EncoderRuntime):
