@@ -388,7 +388,7 @@ class Task(ABC, Generic[ConfigT, ModelT, ExamplesT]):
 
     def merge(self, exported: Path, folder: Path) -> None:
         """For `isotrain export --merge`: write the `exported` adapter, merged into its base, into `folder`."""
-        raise UserError("--merge: the run trained no adapter, so its model is whole already")
+        raise UserError("--merge: the run trained no adapter, so there is nothing to merge; leave --merge out")
 
 
 def exported_names(task: Task, model: nn.Module) -> list[str]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from isotrain.parallel.world import World
 
 app = Typer(
-    help="Train transformers: the same run on any layout.",
+    help="Train transformers, with the same result on any number of CPUs or GPUs.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -39,11 +39,14 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help=
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, a checkpoint or an exported model.")]
 Nproc = Annotated[int | None, Option(min=1, metavar="N", help="How many processes to start on this machine.")]
 DeepSpeed = Annotated[Path | None, Option(metavar="JSON", help="A DeepSpeed config, whose settings to add.")]
-Which = Annotated[str | None, Option(metavar="STEP|last|best", help="Take a checkpoint, not the run's model folder.")]
-Weights = Annotated[Literal["live", "ema"] | None, Option(help="Of a checkpoint. Default: ema, if the run keeps it.")]
+Which = Annotated[str | None, Option(metavar="STEP|last|best", help="Use a checkpoint, not the run's model folder.")]
+Weights = Annotated[
+    Literal["live", "ema"] | None,
+    Option(help="A checkpoint's trained weights, or their moving average. Default: ema, if the run keeps it."),
+]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt, for a chat model.")]
 MaxNewTokens = Annotated[int | None, Option(min=1, help="The most tokens in an answer. Default for text: 256.")]
-Temperature = Annotated[float | None, Option(min=0, help="Default: 0, which always takes the likeliest token.")]
+Temperature = Annotated[float | None, Option(min=0, help="The sampling temperature. Default: 0, which is greedy.")]
 TopP = Annotated[float | None, Option(min=0, max=1, help="Nucleus sampling. Default: 1, which keeps every token.")]
 Seed = Annotated[int | None, Option(min=0, help="The seed for sampling. Default: the run's.")]
 Images = Annotated[list[Path] | None, Option(metavar="FILE", help="Vision: a picture. Repeatable.")]
@@ -127,7 +130,7 @@ def verify(
     steps: Annotated[int, Option(min=1, help="How many updates to compare.")] = 3,
     layers: Annotated[int | None, Option(min=1, help="Use only this many of the model's layers.")] = None,
 ) -> None:
-    """Compare this layout with one plain process. Exits with 1 if they differ.
+    """Check that these settings give the losses and gradients of one plain process. Exits with 1 if they differ.
 
     Example: isotrain verify demo parallel.zero=3 parallel.sequence=2 --nproc 4
     """
@@ -153,9 +156,11 @@ def plan(
     config: ConfigName,
     overrides: Overrides = None,
     nproc: Annotated[int, Option(min=1, metavar="N", help="How many processes in all, here or elsewhere.")] = 1,
-    per_host: Annotated[int | None, Option(min=1, metavar="N", help="Default: all on CPUs, 8 on GPUs.")] = None,
+    per_host: Annotated[
+        int | None, Option(min=1, metavar="N", help="Processes on each host. Default: all on CPUs, 8 on GPUs.")
+    ] = None,
     gpu: Annotated[
-        str | None, Option(metavar="CARD", help="Such as h100: search the layouts, and estimate the time.")
+        str | None, Option(metavar="CARD", help="A GPU such as h100: find the best parallelism and its speed.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     deepspeed: DeepSpeed = None,
@@ -176,7 +181,7 @@ def plan(
 
 @app.command()
 def prepare(config: ConfigName, overrides: Overrides = None, nproc: Nproc = None) -> None:
-    """Fill the cache with all cores, and train nothing. The same command again goes on where it stopped.
+    """Tokenise or encode the data into the cache, on all cores, without training. The same command again resumes.
 
     Example: isotrain prepare job.yaml
     """
@@ -254,15 +259,15 @@ def generate(
     top_p: TopP = None,
     seed: Seed = None,
     image: Images = None,
-    beams: Annotated[int | None, Option(min=1, help="Speech. Default: eval.beams.")] = None,
-    instruction: Annotated[str | None, Option(help="Speech. Default: data.instruction.")] = None,
-    language: Annotated[str | None, Option(help="Whisper. Default: as in training.")] = None,
-    task: Annotated[str | None, Option(metavar="transcribe|translate", help="Whisper.")] = None,
+    beams: Annotated[int | None, Option(min=1, help="Speech: the beam width. Default: eval.beams.")] = None,
+    instruction: Annotated[str | None, Option(help="Speech: the prompt. Default: data.instruction.")] = None,
+    language: Annotated[str | None, Option(help="Whisper: the spoken language. Default: as in training.")] = None,
+    task: Annotated[str | None, Option(metavar="transcribe|translate", help="Whisper: what to do.")] = None,
     size: Annotated[str | None, Option(metavar="WxH", help="Video. Default: the commonest in training.")] = None,
     frames: Annotated[int | None, Option(min=1, help="Video. Default: the commonest in training.")] = None,
     fps: Annotated[float | None, Option(min=0.1, max=1000, help="Video. Default: data.fps.")] = None,
-    steps: Annotated[str | None, Option(metavar="N", help="Video. Default: eval.sampler_steps.")] = None,
-    guidance: Annotated[float | None, Option(min=0, help="Video: 1 is none. Default: eval.guidance.")] = None,
+    steps: Annotated[str | None, Option(metavar="N", help="Denoising steps. Default: eval.sampler_steps.")] = None,
+    guidance: Annotated[float | None, Option(min=0, help="Video: the CFG scale. Default: eval.guidance.")] = None,
     first_frame: Annotated[Path | None, Option(metavar="IMAGE", help="Video: a picture to start with.")] = None,
     redraw: Annotated[float | None, Option(min=0, max=1, help="Video: how far that picture may change.")] = None,
     option: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Repeatable. For your own task.")] = None,
@@ -373,7 +378,7 @@ def export(
     weights: Weights = None,
     nproc: Nproc = None,
 ) -> None:
-    """Write a run's model in the form that its own ecosystem loads.
+    """Write a run's model to a folder that transformers, PEFT or diffusers can load.
 
     Example: isotrain export runs/chat my-model --merge --dtype bf16
     """
@@ -398,7 +403,7 @@ def report(
         Path | None, Option("--out", "-o", help="Default: the run's report.html, or comparison.html.")
     ] = None,
 ) -> None:
-    """Write a run's report again, or lay several runs over each other.
+    """Write a run's HTML report again, or compare several runs in one report.
 
     Example: isotrain report runs/small-lr runs/large-lr --out both.html
     """

@@ -105,7 +105,7 @@ def _warn_of_overlap(training: Examples, validation: Examples, key: str) -> None
     if trained_on and len(training) * training.mean_size(range(len(training))) > _MOST_COMPARED_TOKENS:
         log.info(f"data.train is large, so only its files are compared with {key}, and not its examples.")
         if shared := [name for digest, name in validation.file_digests().items() if digest in trained_on]:
-            log.warning(f"{key}: {shared[0]} is also in data.train, so its metrics flatter the model.")
+            log.warning(f"{key}: {shared[0]} is also in data.train, so its metrics will look too good.")
         return
 
     def compare() -> list[int]:
@@ -120,7 +120,7 @@ def _warn_of_overlap(training: Examples, validation: Examples, key: str) -> None
     if count:
         log.warning(
             f"{key}: {count:,} of its {total:,} examples are also in data.train, such as "
-            f"number {first}, so its metrics flatter the model."
+            f"number {first}, so its metrics will look too good."
         )
 
 

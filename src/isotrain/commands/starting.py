@@ -87,7 +87,7 @@ def _every_rank_can_compile(device: torch.device, world: World) -> bool:
 
 def check_offload_folder(settings: Memory, estimate: Estimate, per_host: int, device: torch.device) -> None:
     if estimate.choice.offload == "cpu" and device.type == "cpu":
-        log.warning("memory.offload: cpu frees nothing where the CPU computes; disk does.")
+        log.warning("memory.offload: cpu frees no memory when training on a CPU; use memory.offload=disk.")
     if estimate.choice.offload != "disk" or not estimate.offloaded_bytes:
         return
     folder = offload_folder(settings).absolute()
@@ -107,6 +107,9 @@ def start_engine(job: Job, forecast: Forecast, world: World, randomise_zeros: bo
     engine.start_training()
     if forecast.traced and job.task.samples_per_pass(engine.model) != forecast.samples_per_pass:
         if job.config.memory.cap is not None:
-            raise UserError("memory.cap: it was planned for the fast path; set runtime.fast_path=false for this model")
+            raise UserError(
+                "memory.cap: the memory forecast assumed the fast path (padding-free packing), which this model "
+                "can't use; set runtime.fast_path=false"
+            )
         engine.stop_trimming_heap()
     return engine

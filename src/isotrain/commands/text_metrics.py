@@ -26,7 +26,7 @@ def _rouge(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float
     letters = [letter for text in references for letter in text if letter.isalpha()]
     if sum(map(str.isascii, letters)) < len(letters) / 2:
         log.warning(
-            "eval.metrics: rouge reads only the letters a to z, and most in the references are others; try chrf."
+            "eval.metrics: rouge reads only the letters a to z, and the references mostly use other letters; try chrf."
         )
     scorer = RougeScorer(_ROUGES, tokenizer=DefaultTokenizer(use_stemmer=False))
     scores = [scorer.score(reference, output) for output, reference in zip(outputs, references, strict=True)]

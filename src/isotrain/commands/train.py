@@ -135,7 +135,7 @@ def _prepare_state(start: Start, world: World) -> State:
 def _announce_schedule(settings: Optimizer, steps: int, so_far: Mapping[str, Any]) -> dict[str, Any]:
     """Say what has to be said of it, and return its part of the summary."""
     if settings.warmup > steps:
-        log.warning(f"optimizer.warmup ({settings.warmup}) outlasts the run's {steps} steps.")
+        log.warning(f"optimizer.warmup ({settings.warmup}) is longer than the whole run, which has {steps} steps.")
     if settings.schedule != "wsd":
         return {"warmup_steps": settings.warmup}
     stable_until = steps_before_decay(settings, steps)
@@ -207,7 +207,7 @@ def _conclude(summary: dict[str, Any], folder: RunFolder) -> None:
     elif summary["step"] < summary["steps"]:
         log.info(
             f"Stopped early, after step {summary['step']:,} of {summary['steps']:,}: {summary[SINCE_BEST]} evaluations "
-            "in a row brought no better model. With a higher eval.patience, the same command goes on."
+            "in a row brought no better model. To train on, run the same command with a higher eval.patience."
         )
     spent = timedelta(seconds=round(summary["seconds"]))
     loss = math.nan if summary.get("loss") is None else summary["loss"]
@@ -238,7 +238,8 @@ def _announce(engine: Engine, job: Job, forecast: Forecast) -> dict[str, Any]:
     )
     if estimate.peak_bytes:
         log.info(
-            f"Forecast: {estimate.peak_bytes / 2**30:.2f} GiB for each process, of {forecast.limit_bytes / 2**30:.2f}"
+            f"Forecast of peak memory: {estimate.peak_bytes / 2**30:.2f} GiB for each process, "
+            f"of {forecast.limit_bytes / 2**30:.2f} GiB available"
         )
     if plan.compile:
         log.info("The first step compiles the blocks, which may take a minute.")

@@ -204,7 +204,7 @@ def _judge_fp32(layout: str, trace: _Trace, stock: _Trace, run_plain: Callable[[
     verdict = Verdict(layout, *_compare(trace, stock))
     if verdict.passed:
         return verdict
-    log.info("That misses the fixed bounds. Measuring the stock model's own rounding")
+    log.info("The difference is above the fixed tolerance. Measuring the stock model's own rounding error")
     steps = len(trace.losses)
     # Anew, so that a fault which the layout has left in the task can't pass for rounding.
     baseline = run_plain(steps, 0)

@@ -109,7 +109,7 @@ class Workers:
         except (EOFError, OSError):
             raise TrainingError(
                 "A process that prepares the data was killed; the system does that when memory runs out. "
-                "The same command goes on from the pieces that are done."
+                "Run the same command again; it keeps the work that is already done."
             ) from None
 
     def _serve(self, connection: Connection) -> None:

@@ -62,7 +62,7 @@ def _name_others(folder: Path, inside: Sequence[Path], taken: set[Path], has_med
     others = [path for path in inside if path not in taken and (not has_media or _is_table(path) or is_saved(path))]
     name_left_out(folder, others, "to read one, name it or give a pattern")
     if notes := [path for path in sorted(folder.iterdir()) if _NO_DATA.fullmatch(path.name) and path.name[0] != "."]:
-        log.info(f"{folder}: leaving out {_names(notes, folder)}, as no data")
+        log.info(f"{folder}: leaving out {_names(notes, folder)}, since such files are not data")
 
 
 def name_left_out(folder: Path, paths: Sequence[Path], reason: str) -> None:

@@ -101,7 +101,7 @@ def _asking_hub(source: HubData, question: str, ask: Callable[[], Any]) -> Any:
     except Exception as error:
         if known is None:
             raise
-        log.warning(f"The hub doesn't serve {source.hub} ({brief(error)}), so its files are those of the last time.")
+        log.warning(f"Can't get {source.hub} from the hub ({brief(error)}), so the files fetched earlier are used.")
         return known
     return remember(key, answer, folder) if answer else known
 

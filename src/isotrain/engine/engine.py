@@ -347,7 +347,7 @@ class Engine:
             self.facts["unkeyed"] = True
             log.warning(
                 "The model draws random numbers other than by dropout or LayerDrop. "
-                "This run draws the same ones again on the same layout, but another layout would draw differently."
+                "The run repeats exactly with the same processes and parallel settings, but not with others."
             )
 
     def _to_device(self, tensor: Tensor) -> Tensor:

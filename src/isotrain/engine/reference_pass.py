@@ -90,7 +90,9 @@ class ReferencePass:
         self._seconds = time.perf_counter() - started
         used = sum(int(wanted.sum()) for wanted in self._wanted.values())
         known = max(0, used - self._computed)
-        log.info(f"The reference scored {self._computed:,} examples in {self._seconds:.1f} s; {known:,} were known.")
+        log.info(
+            f"The reference scored {self._computed:,} examples in {self._seconds:.1f} s; {known:,} more were reused."
+        )
 
     def _checked_identity(self, engine: Engine) -> str:
         """All that decides the values, beside the examples. The weights must be those that the run has had so far."""

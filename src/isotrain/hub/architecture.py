@@ -47,7 +47,10 @@ def load_causal_architecture(settings: TransformersModel, hub: Hub, key: str) ->
         name = f"{settings.name or settings.type} ({architecture.model_type})"
         raise UserError(f"{key}: {name} is not a causal language model")
     if getattr(architecture, "is_decoder", None) is False and architecture.model_type.endswith(("bert", "berta")):
-        raise UserError(f"{key}: {architecture.model_type} sees ahead unless model.overrides.is_decoder is true")
+        raise UserError(
+            f"{key}: {architecture.model_type} attends to later tokens; "
+            "to train it as a causal language model, set model.overrides.is_decoder=true"
+        )
     # Its layers fetch one as they are built, whatever `use_kernels` says.
     fetches_kernel = architecture.model_type == "rwkv" and is_torch_cuda_available() and is_ninja_available()
     if fetches_kernel and not settings.trust_remote_code:

@@ -104,7 +104,7 @@ def build_network(
         with empty_parameters():
             skeleton = auto_class.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options, **pinned)
     except (ValueError, AssertionError, TypeError, KeyError, ZeroDivisionError) as error:
-        raise UserError(f"model.overrides: {architecture.model_type} can't be built so: {brief(error)}") from None
+        raise UserError(f"model.overrides: {architecture.model_type} fails with these: {brief(error)}") from None
     skeleton.tie_weights()
     if not settings.pretrained or wants_shapes_only():
         return _keep_unquantised_layers(skeleton, quantisation)

@@ -87,9 +87,9 @@ class PackedTask(Task[ConfigT, ModelT, ExamplesT]):
                     reason if len(models) == 1 or not prefix else f"for {prefix.removesuffix('.')}, {reason}"
                 )
         if not reasons:
-            log.info("Fast path: no padding, attention per sample, logits for targets only. It matched on a probe.")
+            log.info("Fast path: padding-free packing and a chunked loss. It matched the stock model on a test batch.")
             return {"path": "fast"}
-        log.info(f"Plain path: the stock forward pass, one sample at a time, because {'; and '.join(reasons)}.")
+        log.info(f"Plain path: samples run one at a time, without packing, because {'; and '.join(reasons)}.")
         return {"path": "plain", "path_reason": "; and ".join(reasons)}
 
     def _choose_path(self, model: PackedNetwork, rehearse: Rehearse, precisions: Sequence[torch.dtype]) -> str | None:
@@ -100,8 +100,8 @@ class PackedTask(Task[ConfigT, ModelT, ExamplesT]):
             return with_split_heads
         if (reason := choose()) is None:
             log.warning(
-                "parallel.tensor: every rank computes all heads and holds all activations, which the forecast "
-                f"may not have counted. With split ones, {with_split_heads}."
+                "parallel.tensor: every rank computes all heads and holds all activations, which the memory forecast "
+                f"may not have counted. Splitting the heads failed: {with_split_heads}."
             )
         return reason
 

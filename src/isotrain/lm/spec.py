@@ -84,7 +84,8 @@ class CausalLMSpec:
         self._build_version = notes.get("build_version", 1)
         if self._router_loss and self._build_version < 3:
             log.warning(
-                "model.router_loss: it is now that of the whole step. When this run began, it was by micro-batch."
+                "model.router_loss: the load-balancing loss is now computed over the whole step. "
+                "The isotrain that started this run computed it for each micro-batch."
             )
 
     def processor_chat_template(self) -> str | None:
@@ -152,7 +153,7 @@ class CausalLMSpec:
     def _set_aside(self, network: Any, towers: dict[str, nn.Module]) -> dict[str, Tensor]:
         """Returns the weights that it has taken out of the network."""
         if towers:
-            log.info(f"Text doesn't reach {', '.join(towers)}; they are frozen, and exported as they are.")
+            log.info(f"Training on text doesn't use {', '.join(towers)}, so they are frozen and exported unchanged.")
         # Fresh towers stay, since they have to be initialised.
         return detach_towers(network, towers) if self.settings.pretrained else {}
 

@@ -171,7 +171,7 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
             advice = "set model.tokenizer to the one that made the tokens"
             if self.config.data.isolate_documents:
                 raise UserError(f"data.isolate_documents: the token that ends a document is unknown; {advice}")
-            log.warning(f"The model has no tokenizer, so samples and the export get one of bytes; {advice}.")
+            log.warning(f"The model has no tokenizer, so samples and the export use a byte-level one; {advice}.")
         return corpus.examples(self.row_tokenizer)
 
     def _check_has_documents(self, kinds: Sequence[str], split: Split) -> None:
@@ -205,7 +205,8 @@ class LanguageTask(PackedTask[LanguageConfigT, ModelT, Examples]):
         # The plain path runs each document by itself, so the ranks would meet different numbers of collectives.
         if self.config.data.isolate_documents and self.world.size > 1 and "path_reason" in facts:
             raise UserError(
-                f"data.isolate_documents: several processes need the fast path for it, but {facts['path_reason']}"
+                "data.isolate_documents: several processes need the fast path (padding-free packing) for it, "
+                f"but {facts['path_reason']}. Train in one process, or leave the key out"
             )
         return facts
 

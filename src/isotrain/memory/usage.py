@@ -64,8 +64,8 @@ def explaining_oom(micro_batch_tokens: int, compiled: bool) -> Iterator[None]:
             raise
         uncompiled = " If a block failed to compile, runtime.compile=false plans for that."
         raise TrainingError(
-            f"out of memory. These keep the result: a lower memory.cap, a lower runtime.micro_batch_tokens (now "
-            f"{micro_batch_tokens}), memory.recompute=true, memory.offload=disk, or more processes "
-            "with parallel.zero=3. "
+            "out of memory. These save memory without changing what is learnt: a lower memory.cap, "
+            f"a lower runtime.micro_batch_tokens (now {micro_batch_tokens}), memory.recompute=true "
+            "(gradient checkpointing), memory.offload=disk, or more processes with parallel.zero=3. "
             "These change it: a lower data.max_length, or model.lora." + (uncompiled if compiled else "")
         ) from error

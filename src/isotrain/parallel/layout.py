@@ -93,7 +93,7 @@ def _shard_count(settings: Parallel, processes: int, per_host: int) -> int:
 
 def check_layout(settings: Parallel, processes: int, per_host: int) -> None:
     if settings.hybrid and settings.zero == 0:
-        raise UserError("parallel.hybrid: stage 0 shards nothing; set parallel.zero to 2 or 3")
+        raise UserError("parallel.hybrid: ZeRO stage 0 shards nothing; set parallel.zero to 2 or 3")
     sizes = {"sequence": settings.sequence, "tensor": settings.tensor, "experts": settings.experts}
     for key, size in (sizes | {"hybrid": _shard_count(settings, processes, per_host)}).items():
         if processes % size:

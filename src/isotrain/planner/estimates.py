@@ -45,7 +45,7 @@ class Estimate:
         tokens, recompute, tier, parts = self.choice
         offload = f"{self.offloaded_bytes / 2**30:.2f} GiB offloaded to {tier}" if parts else "no offload"
         blocks = "all" if recompute == ALL else recompute
-        return f"micro-batches of up to {tokens:,} tokens, {blocks} blocks recomputed, {offload}"
+        return f"micro-batches of up to {tokens:,} tokens, gradient checkpointing on {blocks} blocks, {offload}"
 
 
 @dataclass(frozen=True)

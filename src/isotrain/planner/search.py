@@ -113,10 +113,10 @@ class Planner:
             raise UserError("model.freeze: nothing is left to train")
         if self.config.model.quantize is not None and not is_reference and not self.skeleton.quantized_names:
             raise UserError(
-                "model.quantize: it takes frozen, unexported matrices, and the model has none; add model.lora={}"
+                "model.quantize: only frozen base weights are quantised, and the model has none; add model.lora={}"
             )
         if memory.recompute != "auto" and memory.recompute is not True and memory.recompute > self.blocks:
-            raise UserError(f"memory.recompute: the model has {self.blocks} blocks to recompute")
+            raise UserError(f"memory.recompute: the model has {self.blocks} blocks; set at most that many, or true")
         if isinstance(memory.offload_parts, int) and memory.offload_parts > 2 * self.units:
             raise UserError(f"memory.offload_parts: the model has {2 * self.units} parts")
 
@@ -270,7 +270,7 @@ class Planner:
             else self._fastest_that_fits(compiler_bytes, self._offloads)
         )
         if earlier is not None and found is not None and found.choice != earlier:
-            log.warning("What `auto` chose before doesn't fit now, so it has chosen anew.")
+            log.warning("The memory settings that `auto` chose earlier no longer fit, so it has chosen new ones.")
         estimate = found or self.smallest()
         choice, workload = estimate.choice, self.workload(estimate.choice.micro_batch_tokens)
 

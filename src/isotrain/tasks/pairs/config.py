@@ -17,5 +17,5 @@ class PairConfig(PostTrainingConfig):
             raise ValueError(f"eval.max_new_tokens: the samples of task {self.task} are scored pairs; leave it out")
         for split in ("train", "validation"):
             if isinstance(getattr(self.data, split), SyntheticData):
-                raise ValueError(f"data.{split}: task {self.task} needs pairs, and random tokens are none")
+                raise ValueError(f"data.{split}: task {self.task} needs pairs, so it can't use random tokens")
         return self

@@ -86,7 +86,7 @@ def detect(row: Row, takes_labels: bool) -> PairSchema:
         raise UserError(f"{row.place}: {problem}. {lines_to_add(missing)}")
     if not takes_labels:
         raise UserError(
-            f"{row.place}: these are replies marked as good or bad, and no pairs. To train on them, "
+            f"{row.place}: these are replies marked as good or bad, not pairs. To train on them, "
             "set task=preference and method.name=kto"
         )
     of_reply = schemas.detect(_without(row, verdict, "margin"))

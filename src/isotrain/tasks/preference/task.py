@@ -72,7 +72,8 @@ class PreferenceTask(PairTask[PreferenceConfig, PreferenceModel], NeedsReference
         else:
             weight = method.undesirable_weight * bad / good
             log.warning(
-                f"{counts}. KTO works best if they weigh about alike, as with method.desirable_weight={weight:.3g}"
+                f"{counts}. KTO works best if both kinds have about the same total weight; "
+                f"for that, set method.desirable_weight={weight:.3g}"
             )
 
     def build(self) -> PreferenceModel:

@@ -136,7 +136,7 @@ class Judge:
             self._has_warned = True
             log.warning(
                 f"{_KEY}: {place} with its reply is longer than the {self.limit} positions of {self.source}. "
-                "Of this and any later such text, it scores the end."
+                "It scores only the end of such a text."
             )
 
 

@@ -44,7 +44,7 @@ def _by_key(path: Path, dialect: Dialect) -> dict[str, str]:
     found: dict[str, str] = {}
     for place, key, rest in _entries(path, dialect):
         if found.setdefault(key, rest) != rest:
-            raise UserError(f"{place}: {key} stands twice")
+            raise UserError(f"{place}: {key} is listed twice; remove one of the two lines")
     return found
 
 

@@ -42,7 +42,7 @@ class Grid:
     def checked_frames(self, count: int, key: str) -> int:
         if extra := (count - 1) % self.frames:
             raise UserError(
-                f"{key}: the compressor takes {self.frames}k + 1 frames, not {count}; "
+                f"{key}: the autoencoder takes {self.frames}k + 1 frames, not {count}; "
                 f"the nearest are {count - extra} and {count - extra + self.frames}"
             )
         return count
@@ -58,8 +58,9 @@ class Grid:
                 for way in (math.floor, math.ceil)
             )
             raise UserError(
-                f"{key}: {width}x{height} is off the grid of the compressor and the patches, {self.width}x"
-                f"{self.height}; the nearest valid sizes are {' and '.join(nearest)}"
+                f"{key}: {width}x{height} doesn't fit the autoencoder and the patches, "
+                f"which need multiples of {self.width}x{self.height}; "
+                f"the nearest valid sizes are {' and '.join(nearest)}"
             )
         return height, width
 

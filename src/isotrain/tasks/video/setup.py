@@ -29,7 +29,7 @@ class Setup:
         if self.diffusion.objective == "iddpm" and not backbone.learns_variance:
             raise UserError("model.diffusion.objective: iddpm needs a model with pred_sigma or learn_sigma")
         if self.diffusion.frame_masks and backbone.patch[0] > 1:
-            raise UserError("model.diffusion.frame_masks: they need patches of one frame")
+            raise UserError("model.diffusion.frame_masks: the model's patch size in time must be 1; leave them out")
         backbone.fit("in_channels", compressor.channels, "model.compressor")
         self.grid = Grid(compressor.time_stride, *(compressor.space_stride * side for side in backbone.patch[1:]))
 

@@ -149,7 +149,7 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
             if redraw is not None:
                 raise UserError("--redraw: it needs --first-frame")
         elif self.setup.backbone.patch[0] > 1:
-            raise UserError("--first-frame: it needs a model with patches of one frame")
+            raise UserError("--first-frame: it needs a model whose patch size in time is 1")
         elif not any(self.setup.diffusion.frame_masks.values()):
             log.warning(
                 "The run had no model.diffusion.frame_masks, so the model may not know how to continue a frame."

@@ -48,7 +48,10 @@ class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExample
         model, data = self.config.model, self.config.data
         self.architecture, location = load_architecture(model, self.hub), self.hub.locate_model(model)
         if data.overlong == "truncate" or (data.max_length or 0) > self.architecture.max_target_positions:
-            raise UserError("data.overlong, data.max_length: a transcript must fit the decoder whole")
+            raise UserError(
+                "data.overlong, data.max_length: Whisper can't truncate a transcript, or take one that is longer than "
+                "its decoder's positions; leave these keys out"
+            )
         if model.lora is not None:
             from isotrain.hub.lora import resolve_lora  # PEFT takes seconds to import
 
@@ -94,7 +97,8 @@ class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExample
         found = sorted(examples.languages_and_tasks)
         jobs = "; ".join(f"{task} {language}" for language, task in found)
         log.info(
-            f"data.{split}: Whisper is to {jobs}. A row's language and task, or data.language and data.task, say so."
+            f"data.{split}: Whisper is to {jobs}. "
+            "To change that, set data.language and data.task, or each row's language and task."
         )
         if split == "train":
             self.processor.tokens_per_second = examples.tokens_per_second(list(map(len, examples.texts)))

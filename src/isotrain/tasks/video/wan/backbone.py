@@ -53,7 +53,7 @@ class WanBackbone(Backbone):
             with empty_parameters():
                 network = WanTransformer3DModel.from_config(self._values)
         except (ValueError, TypeError, RuntimeError, ZeroDivisionError) as error:
-            raise UserError(f"model.overrides: Wan can't be built so: {brief(error)}") from None
+            raise UserError(f"model.overrides: Wan fails with these: {brief(error)}") from None
         network.rope.float()
         merge_padding(network, False)
         network.sequence_group = network.caption_bias = None
