@@ -50,6 +50,8 @@ benchmark: install .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py $(DATA) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/post_training.py $(DATA)/text/preferences/train.jsonl --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/rl.py $(DATA)/text/preferences/train.jsonl --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/vision.py --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/generating.py $(DATA)
 	$(BIN)/python benchmarks/sharded_memory.py
 	$(BIN)/python benchmarks/qlora_learning.py $(DATA)/text/summaries --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/large_models.py

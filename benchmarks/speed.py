@@ -48,23 +48,17 @@ def cases(data: Path, scratch: Path) -> dict[str, Case]:
         }
 
     smol, summaries = {"name": MODEL}, "text/summaries/train.jsonl"
-    text_peers = ["trainer --compile-blocks", "trl", "trl --compile-blocks"]
+    text_peers = ["trainer --compile-blocks", "trainer --compile", "trl", "trl --compile-blocks"]
     adapter = {"lora": {"adapter": str(scratch / "adapter")}}
     small_buckets = 'deepspeed --zero 2 --zero-options {"reduce_bucket_size":2e7,"contiguous_gradients":false}'
     stdit3 = {"name": sized("STDiT3-S/2", "STDiT3-T/2"), "text_encoder": T5, "diffusion": {"caption_drop": 0}}
     return {
-        "summaries": Case(
-            work(smol, summaries), "trainer", [*text_peers, "trainer --compile", "trl --padding-free", "deepspeed"]
-        ),
+        "summaries": Case(work(smol, summaries), "trainer", [*text_peers, "trl --padding-free", "deepspeed"]),
         "lora": Case(work(smol | adapter, summaries), "trainer", text_peers),
-        "qlora": Case(work(smol | adapter | {"quantize": "nf4"}, summaries), "trainer", ["trl"]),
+        "qlora": Case(work(smol | adapter | {"quantize": "nf4"}, summaries), "trainer", text_peers),
         "prefix": Case(work(smol, str(scratch / "prefix.jsonl")), "trainer", text_peers),
         "gpt2": Case(work({"name": "openai-community/gpt2"}, summaries), "trainer", text_peers, has_dropout=True),
-        "blocks": Case(
-            work(smol, "text/plain/tinyshakespeare.txt", 2, max_length=512),
-            "trainer",
-            [*text_peers, "trainer --compile"],
-        ),
+        "blocks": Case(work(smol, "text/plain/tinyshakespeare.txt", 2, max_length=512), "trainer", text_peers),
         "stage2": Case(
             work(smol, summaries) | {"parallel": {"zero": 2}},
             small_buckets,
@@ -87,7 +81,7 @@ def cases(data: Path, scratch: Path) -> dict[str, Case]:
             # At 1e-4 without a warm-up, even our own layouts drift apart by 7e-4 in step 2.
             | {"optimizer": {"lr": 1e-5, "schedule": "constant", "clip": 1.0}},
             "whisper",
-            ["whisper --compile-blocks"],
+            ["whisper --compile-blocks", "whisper --compile"],
         ),
     }
 
@@ -140,7 +134,7 @@ def runner(case: Case, python: str, peer: str | None = None) -> Runner:
 
 def heat(case: Case, python: str, candidates: Sequence[str], steps: int) -> str:
     """The fastest of these settings. They take turns on the same steps, so the machine's drift can't choose."""
-    first = 1 + any("--compile" in settings.split() for settings in candidates)  # it compiles again at a second length
+    first = 1 + any("--compile" in settings for settings in candidates)  # it may compile again at a second length
     timed, peers = range(first, first + steps), {}
     with ExitStack() as stack:
         for settings in candidates:
@@ -167,7 +161,9 @@ def fastest(case: Case, python: str, candidates: Sequence[str], steps: int) -> s
 def search(case: Case, python: str, steps: int) -> str:
     largest = case.work["train"]["batch_size"] // (2 if case.launch else 1)
     best = fastest(case, python, [f"{case.peer} --micro {size}" for size in (1, 2, 4, 8) if size <= largest], steps)
-    others = [f"{other} --micro {best.split()[-1]}" for other in case.others]
+    # Without padding, a larger micro-batch wastes nothing.
+    sizes = {other: min(4, largest) if "padding-free" in other else best.split()[-1] for other in case.others}
+    others = [f"{other} --micro {size}" for other, size in sizes.items()]
     return fastest(case, python, [best, *others], steps) if others else best
 
 

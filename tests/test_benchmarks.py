@@ -21,6 +21,7 @@ SPEED = f"speed.py . --peers {sys.executable} --steps 1 --search-steps 1"
 RUNS = {
     "saving.py": r"\| trainer \| \d.*\n\| isotrain \| \d",
     "sharded_memory.py": r"a sequence group of 2 \| -?\d",
+    "generating.py . --tasks text": r"\| text \| \d.* 3 of 3",
     "flatness.py": r"Ten times the batch \| \d",
     "preparing.py text/plain.txt": r"(?s)\| completions \| -?\d.*2 shards of 20 kB \| -?\d",
     "large_corpus.py": r"resumed after step 100 \| \d",

@@ -1,5 +1,6 @@
 """The manual's configs and commands, with tiny models and files in the place of those that it names."""
 
+import io
 import re
 import runpy
 import shlex
@@ -105,10 +106,22 @@ def test_the_commands_of_a_page(page, tiny, footage, tmp_path, monkeypatch):
         job = yaml.safe_load(blocks(page, "yaml")[0]) | {"model": job["model"]}
         job["method"] |= {"group": 2, "max_new_tokens": 3}
         write_jsonl(tmp_path / "prompts.jsonl", [{"question": f"the {n}", "answer": n} for n in range(10)])
+    if page.stem == "evaluating":
+        job = yaml.safe_load(blocks(page, "yaml")[0]) | {"model": job["model"]}
+        (tmp_path / "metrics.py").write_text(blocks(page, "python")[0])
+        for name in ("news", "code"):
+            write_jsonl(tmp_path / f"{name}.jsonl", make_rows(2, seed=len(name)))
+    if page.stem == "tutorial":
+        for name, text in zip(["faq.csv", "check.csv"], blocks(page, "csv"), strict=True):
+            (tmp_path / name).write_text(text)
+        own = blocks(page, "yaml")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", job["model"]["name"])
+        (tmp_path / "faq.yaml").write_text(own.replace("epochs: 10", "epochs: 1"))
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Is delivery free?\n/exit\n"))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "job.yaml").write_text(yaml.dump(job))
     (tmp_path / "ds_config.json").write_text('{"train_batch_size": 8, "zero_optimization": {"stage": 2}}')
     smaller = {"shapes": [f"model.text_encoder={footage[1]}", "data.train.shapes=4", "data.validation.shapes=1"]}
+    smaller["demo"] = [f"model.name={job['model']['name']}", "train.steps=1", "eval.samples=0"]
     smaller["shapes"] += ["train.steps=1", "eval.samples=0", "eval.sampler_steps=2"]
 
     for arguments in commands(page):

@@ -35,6 +35,8 @@ MODELS = [
     "vision",
     "tower",
     "prefix",
+    "dora",
+    "augmented",
 ]
 SAMPLING = ["grpo", "rloo"]
 MODELS += ["dpo", "ipo", "kto", "reward", "distill", *SAMPLING]
@@ -73,6 +75,12 @@ class Jobs:
 
     def _lora(self, folder):
         return self._text(folder, self._tiny("qwen3"), "model.lora={rank: 3, dropout: 0.2}", "model.new_tokens=[<a>]")
+
+    def _dora(self, folder):
+        """With a module that is trained in full, named validation sets and a metric of generated outputs."""
+        lora = "model.lora={rank: 3, use_dora: true, use_rslora: true, modules_to_save: [lm_head]}"
+        sets = f"data.validation={{a: {folder}/validation.jsonl, b: {folder}/train.jsonl}}"
+        return self._text(folder, self._tiny("qwen2"), lora, sets, "eval={metrics: [exact_match], max_new_tokens: 2}")
 
     def _qlora(self, folder):
         """With experts in NF4 too, all of which take every token."""
@@ -149,6 +157,11 @@ class Jobs:
     def _speech(self, folder, encoder="whisper", *overrides):
         models = self._tiny("qwen3"), save_encoder(encoder, folder / "encoder")
         return configure_speech(folder, self._recordings, *models, f"data.validation={self._recordings}", *overrides)
+
+    def _augmented(self, folder):
+        return self._speech(
+            folder, "whisper", "data.augment={speeds: [0.9, 1.1], noise_snr: [5, 20], spec_augment: {}}"
+        )
 
     def _wavlm(self, folder):
         return self._speech(folder, "wavlm", "model.unfreeze=[encoder]")

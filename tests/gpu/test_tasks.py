@@ -32,7 +32,7 @@ COMPILED = [(task, "H100", "offloaded-compiled") for task in TASKS] + [(task, "T
 COMPILED += [("lora", "H100", "compiled"), ("dpo", "H100", "offloaded-compiled"), ("reward", "H100", "compiled")]
 COMPILED += [("grpo", "H100", "compiled"), ("qlora", "H100", "offloaded-compiled"), ("experts", "H100", "compiled")]
 QUICK = [("gpt2", "H100", "offloaded-compiled")]
-VARIANTS = ["ipo", "kto", "rloo", "qlora", "muon", "opensora", "tower"]
+VARIANTS = ["ipo", "kto", "rloo", "qlora", "muon", "opensora", "tower", "augmented", "prefix"]
 CASES = [pytest.param(*case, marks=[] if case in QUICK else WIDE) for case in COMPILED]
 CASES += [pytest.param(name, "H100", "plain", marks=WIDE if name in VARIANTS else []) for name in TASKS + MODELS]
 CASES += [(task, "T4", "offloaded") for task in TASKS]

@@ -11,6 +11,7 @@ from isotrain.run.folder import RunFolder
 from isotrain.tasks.speech.scoring import marked_errors
 from tests.run.conftest import MARKUP, MARKUP_NAME
 from tests.running import configure, lines, losses, train_until
+from tests.tiny import make_rows
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 CHARTS = "[...document.querySelectorAll('.chart')]"
@@ -20,7 +21,7 @@ CHARTS = "[...document.querySelectorAll('.chart')]"
 def visit():
     """Opens a page in the system's Chromium. ISOTRAIN_SCREENSHOTS names a folder for pictures of it."""
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium isn't installed")
+        (pytest.fail if os.environ.get("ISOTRAIN_NEEDS_BROWSER") else pytest.skip)("Chromium isn't installed")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=QUIET)
         errors, fetched = [], []
@@ -54,8 +55,17 @@ def test_a_run_in_a_browser(task, visit, job_of):
     page = visit(Path(config.output, "report.html"), task)
 
     titles = page.locator("figcaption").all_inner_texts()
-    assert {"Loss", "val_loss", "Learning rate", "Gradient norm", "Tokens a second", "Peak memory, GiB"} <= set(titles)
-    assert page.evaluate(f"{CHARTS}[0].data[0].y") == losses(config.output)
+    assert {"Loss", "Learning rate", "Gradient norm", "Tokens a second", "Peak memory, GiB"} <= set(titles)
+    raw, smoothed, validation = page.evaluate(f"{CHARTS}[0].data.map(trace => trace.y)")
+    assert raw == losses(config.output) and smoothed[1] == pytest.approx((0.6 * raw[0] + raw[1]) / 1.6)
+    assert validation == [line["val_loss"] for line in lines(config.output, "val_loss")]
+    page.fill("#smoothing", "0")
+    page.check("#log-scale")
+    assert page.evaluate(f"[{CHARTS}[0].data[0].y, {CHARTS}[0].data.length, {CHARTS}[0].layout.yaxis.type]") == [
+        raw,
+        2,
+        "log",
+    ]
     marks = page.evaluate(f"{CHARTS}[0].layout.shapes.map(shape => [shape.x0, shape.line.dash])")
     assert marks == [[3, "dot"], [summary["best_step"], "dash"]]
 
@@ -84,9 +94,28 @@ def test_long_runs_over_each_other(visit, tiny, tmp_path, call):
     assert (tmp_path / "both.html").stat().st_size < (tmp_path / "slow/report.html").stat().st_size + 500_000
 
     page = visit(tmp_path / "both.html", "overlay")
+    page.fill("#smoothing", "0")
     slow, _, highest, mean = page.evaluate(f"{CHARTS}[0].data.map(trace => trace.y)")
     assert slow == losses(tmp_path / "slow") and max(highest) == 9 and len(mean) == 1000
-    assert page.locator("table").first.inner_text().split() == ["slow", "quick", "optimizer.lr", "0.0001", "0.01"]
+    assert page.locator("#differences").inner_text().split() == ["slow", "quick", "optimizer.lr", "0.0001", "0.01"]
+
+
+def test_the_opening_the_roles_and_the_ranking(visit, tiny, tmp_path, call):
+    rows, summaries = [{"question": row["prompt"], "answer": row["completion"]} for row in make_rows(5)], {}
+    for name, rate in [("slow", 1e-4), ("quick", 1e-2), ("still", 0)]:
+        settings = f"optimizer.lr={rate}", f"output={tmp_path / name}", "eval={at_start: true, samples: 1}"
+        summaries[name] = isotrain.train(configure(tmp_path, tiny(), *settings, rows=rows, validation=rows))
+    page, summary = visit(tmp_path / "quick/report.html", "chat"), summaries["quick"]
+    opening = page.locator(".overview").inner_text()
+    assert all(
+        each in opening for each in [Path(tiny()).name, "train.jsonl (5 examples)", summary["started"], "0:00:0"]
+    )
+    assert f"val_loss\t{summary['before']['val_loss']:.6g}\t{summary['best']['val_loss']:.6g}" in opening
+    assert page.locator(".role").all_inner_texts() == ["User:", "Assistant:"]
+
+    assert call("report", *(tmp_path / name for name in summaries), "--out", tmp_path / "all.html")[0] == 0
+    page = visit(tmp_path / "all.html", "ranking")
+    assert page.locator("#ranking .run").all_inner_texts() == ["quick", "slow", "still"]
 
 
 def test_the_report_is_refreshed_at_each_evaluation_and_can_be_rebuilt(job_of, call, monkeypatch):

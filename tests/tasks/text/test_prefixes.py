@@ -51,7 +51,7 @@ def test_the_probe_finds_dropout_that_no_setting_shows(tiny, tmp_path, monkeypat
 def test_any_layout_gives_the_same_run(tiny, tmp_path):
     layouts = [layout(3), layout(2, 2), "parallel.tensor=2", "memory.recompute=true"]
     configs = [configure(tmp_path / str(n), tiny(), each, rows=ROWS) for n, each in enumerate(layouts)]
-    assert all(on_ranks(2, verify_each, configs)[0])
+    assert all(verdict.passed for verdict in on_ranks(2, verify_each, configs)[0])
 
 
 def test_the_forecast_counts_all_that_a_micro_batch_holds(tiny, tmp_path):
