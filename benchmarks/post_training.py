@@ -91,28 +91,26 @@ def compare(work: dict, options: argparse.Namespace) -> list[str]:
         return [f"{seconds(run(work, options.steps, isotrain)):.1f}"]
     tuning = OUR_ALLOCATOR | ({ONEDNN: "1"} if onednn_is_faster() else {})
 
-    def peer(settings: str, steps: int, tuned: bool) -> Result:
+    def peer(settings: str, steps: int) -> Result:
         program = [options.peers, str(Path(__file__).with_name("pairs_peer.py")), *settings.split()]
-        return run(work, steps, program, tuning if tuned else None)
+        return run(work, steps, program, tuning)
 
     def searched(settings: str) -> float:
-        taken = seconds(peer(settings, SEARCH_STEPS, tuned=True))
+        taken = seconds(peer(settings, SEARCH_STEPS))
         print(f"{settings}: {taken:.1f} s", file=sys.stderr)
         return taken
 
     candidates = options.settings or PEER_SETTINGS[work["task"]]
     best = min(candidates, key=searched) if len(candidates) > 1 else candidates[0]
-    rounds = [
-        (run(work, options.steps, isotrain), peer(best, options.steps, tuned=True)) for _ in range(options.rounds)
-    ]
-    (ours, tuned), untuned = rounds[0], peer(best, options.steps, tuned=False)
-    gap = max(abs(one["loss"] - other["loss"]) for one, other in zip(ours.steps, untuned.steps, strict=True))
+    rounds = [(run(work, options.steps, isotrain), peer(best, options.steps)) for _ in range(options.rounds)]
+    ours, theirs = rounds[0]
+    gap = max(abs(one["loss"] - other["loss"]) for one, other in zip(ours.steps, theirs.steps, strict=True))
     if gap > LOSS_TOLERANCE:
         sys.exit(f"{best} is {gap:.0e} from isotrain's losses, so the speeds can't be compared")
     own = median(seconds(one) for one, _ in rounds)
     ratios = spread([seconds(other) / seconds(one) for one, other in rounds], ".2f")
-    peaks = ", ".join(f"{each.peak_bytes / 2**30:.1f}" for each in (ours, tuned, untuned))
-    return [f"{own:.1f}", best, ratios, f"{seconds(untuned) / own:.2f}", peaks, f"{gap:.0e}"]
+    peaks = ", ".join(f"{each.peak_bytes / 2**30:.1f}" for each in (ours, theirs))
+    return [f"{own:.1f}", best, ratios, peaks, f"{gap:.0e}"]
 
 
 def main() -> None:
@@ -127,10 +125,8 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.peers or options.ours_only):
         parser.error("give --peers, or --ours-only")
-    print(
-        "| Case | Seconds | TRL's best | Ratio, tuned as ours | Ratio, untuned | GiB: ours, tuned, untuned | Loss gap |"
-    )
-    print("|---|--:|---|--:|--:|--:|--:|", flush=True)
+    print("| Case | Seconds | TRL's best | Ratio | GiB, ours and TRL's | Loss gap |")
+    print("|---|--:|---|--:|--:|--:|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         write_data(options.data, BATCH_SIZE * max(options.steps, SEARCH_STEPS), Path(scratch))
         write_reward_model(Path(scratch, "reward"))

@@ -36,6 +36,12 @@ def atomic_write(target: Path, partial: Path | None = None, synced: bool = True)
         remove(partial)
 
 
+def write_cache_file(path: Path, content: bytes) -> None:
+    """Whole or not at all, also with several writers. It isn't synced, so its reader has to check it."""
+    with atomic_write(path, unique_partial(path), synced=False) as partial:
+        partial.write_bytes(content)
+
+
 def unique_partial(target: Path) -> Path:
     """It has the target's ending, by which some writers choose their format."""
     return target.with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")

@@ -37,13 +37,15 @@ class Loop:
     def run(self, stop: StopRequest) -> None:
         """Until the last step, until patience has run out, or until any rank is asked to stop."""
         config, steps, world = self.engine.config, self.data.steps, self.engine.world
+        has_callback = world.on_main(lambda: self.record.has_callback)
         if config.eval.at_start and self.record.step == 0:
             self.evaluate(0)
         if UNEVALUATED in self.record.summary:
             self.evaluate(self.record.step)
+        self.record.is_called_off = has_callback and world.on_main(self.record.call_back)
         first = self.record.step + 1
         for step in range(first, steps + 1):
-            if self.is_finished:
+            if self.is_finished or self.record.is_called_off:
                 break
             with self.profiler.step(step):
                 self.train(step)
@@ -52,7 +54,7 @@ class Loop:
             if UNEVALUATED in self.record.summary:
                 self.evaluate(step)
             signalled, overdue, failed = world.all_reduce_max(stop.asked, self.saver.overdue(), self.saver.has_failed())
-            called_off = self.record.has_callback and world.on_main(self.record.call_back)
+            called_off = has_callback and world.on_main(self.record.call_back)
             self.record.is_called_off = called_off
             if failed:
                 self.saver.wait()  # which raises the error
@@ -60,9 +62,7 @@ class Loop:
             is_kept = step in (self.record.best_step, *self.record.summary.get(STABLE_STEPS, ()))
             if is_last or overdue or is_kept or _due(step, config.checkpoint.every):
                 self.saver.save(last=is_last)
-            if called_off:
-                break
-            if signalled and not self.is_finished:
+            if signalled and not called_off and not self.is_finished:
                 return
         self._export_unless_best_is_there()
 

@@ -18,7 +18,7 @@ log = logging.getLogger("isotrain")
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
-_SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES = 10
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -58,7 +58,7 @@ def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[
     with Progress(*columns, console=messages, transient=True, disable=not shows_bars(), redirect_stdout=False) as bar:
         for done, item in enumerate(bar.track(items, total, description=description), start=1):
             yield item
-            if not messages.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            if not messages.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
                 log.info(f"{description} {done:,} of {total:,}")
                 last_line = time.monotonic()
 

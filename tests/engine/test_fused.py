@@ -76,7 +76,7 @@ def test_a_layer_and_its_gradients(name):
 @pytest.mark.parametrize(("queries", "longest_kept"), [(205, 1024), (205, 100), (37, 1024)])
 def test_attention_in_blocks(queries, longest_kept, tiling, monkeypatch):
     monkeypatch.setattr(attention, "_tiling", lambda: tiling)
-    monkeypatch.setattr(attention, "_LONGEST_KEPT", longest_kept)
+    monkeypatch.setattr(attention, "LONGEST_WITH_KEPT_WEIGHTS", longest_kept)
     shapes = [(queries, 6, 5), (205, 2, 5), (205, 2, 3)]
     assert_same_as_usual(lambda *inputs: cpu.causal_attention(*inputs, None), usual_attention, shapes)
 
@@ -104,3 +104,14 @@ def test_only_layers_that_are_llamas_are_replaced(family, norm, rotary, tiny, tm
     assert engine.model.fast
     assert isinstance(block.input_layernorm.forward, FusedForward) == norm
     assert isinstance(block.self_attn.forward, FusedForward) == rotary
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"), [("down_proj", []), ("act_fn", []), ("up_proj.lora_A.default", ["model.lora={}"])]
+)
+def test_a_users_hook_fires(name, overrides, tiny, tmp_path):
+    engine, work = start(configure(tmp_path, tiny(), *overrides))
+    calls = []
+    engine.model.network.model.layers[0].mlp.get_submodule(name).register_forward_hook(lambda *_: calls.append(1))
+    engine.backward(work, 1.0)
+    assert len(calls) == len(work.micro_batches)

@@ -19,7 +19,7 @@ from isotrain.engine.update import Updater
 from isotrain.memory.usage import resident_bytes
 from isotrain.planner import search as planning
 from tests.ranks import on_ranks
-from tests.running import job_file, losses, start, train_until
+from tests.running import configure, job_file, losses, start, train_until
 from tests.tiny import make_rows, write_jsonl
 
 GIB = 2**30
@@ -90,7 +90,7 @@ def test_the_forecast_grows_with_neither_batch_nor_validation_nor_steps_but_with
     def peak(*overrides):
         return plan(llama(SMALL, "checkpoint.enabled=false", "runtime.compile=false", *overrides)).facts["peak_bytes"]
 
-    assert peak("train={batch_size: 32, steps: 2}") == peak(
+    assert peak("train={batch_size: 40, steps: 2}") == peak(
         "train={batch_size: 512, steps: 9999}", "data.validation.random_tokens=256"
     )
     long = {"prompt": "the cat " * 55, "completion": "a"}
@@ -98,6 +98,16 @@ def test_the_forecast_grows_with_neither_batch_nor_validation_nor_steps_but_with
     configs = [job("text", f"data.train={file}", "runtime.micro_batch_tokens=1") for file in files]
     short, longer = (plan(config).facts["breakdown"]["activations"] for config in configs)
     assert longer > 2 * short
+
+
+def test_samples_that_keep_their_attention_weights_count_beside_longer_ones(tiny, tmp_path):
+    def activations(*lengths):
+        rows = [{"input_ids": [5 + n % 7] * length} for n, length in enumerate(lengths * 4)]
+        settings = "train={steps: 1000, batch_size: 8}", "data.max_length=1280"
+        config = configure(tmp_path / str(lengths), tiny(max_position_embeddings=1280), *settings, rows=rows)
+        return plan(config).facts["breakdown"]["activations"]
+
+    assert activations(1280, 1000) >= activations(1000) > activations(1280)
 
 
 def really_allocated(config):

@@ -37,6 +37,9 @@ def several(prompts, references, trainer_state, log_metric):
 def wrong(completions):
     return "many"
 
+def twice(completions):
+    return {"exact_match": 1}
+
 def hungry(completions, absent):
     return 0
 """
@@ -51,7 +54,8 @@ def named_sets(folder, make=make_rows):
 def test_each_named_set_has_the_stock_models_loss_before_and_after(tiny, tmp_path, call):
     sets, setting = named_sets(tmp_path)
     (tmp_path / "job.yaml").write_text(
-        f"model: {{name: {tiny()}}}\noutput: {tmp_path}/run\ntrain: {{steps: 2}}\neval: {{at_start: true, samples: 1}}\n"
+        f"model: {{name: {tiny()}}}\noutput: {tmp_path}/run\ntrain: {{steps: 2}}\n"
+        "eval: {at_start: true, samples: 1}\n"
         "data: {train: news.jsonl, validation: {news: news.jsonl, code: code.jsonl}}"
     )
     untouched = json.loads(call("eval", tmp_path / "job.yaml")[1])
@@ -143,6 +147,16 @@ def test_with_a_holdout_metrics_see_exactly_the_held_out_rows(task, tiny, tmp_pa
     assert judged == [sample["prompt"].strip() for sample in samples] and len(judged) > 3
 
 
+def test_the_reference_is_the_answer_that_training_learns(tiny, tmp_path):
+    rows = [{"question": row["prompt"], "answer": row["completion"], "label": "easy"} for row in make_rows(3)]
+    settings = "eval={metrics: [exact_match], max_new_tokens: 1}", "train.steps=1"
+    config = configure(tmp_path, tiny(max_position_embeddings=256), *settings, rows=rows, validation=rows)
+    isotrain.train(config)
+    [written] = lines(config.output, "outputs", "samples.jsonl")
+    references = [line["reference"] for line in lines(config.output, "reference", written["outputs"])]
+    assert references == [row["answer"] for row in rows]
+
+
 def test_metrics_and_named_sets_for_speech(tiny, tmp_path):
     manifest = Path(write_recordings(tmp_path / "clips"))
     manifest.with_name("few.jsonl").write_text("".join(manifest.read_text().splitlines(keepends=True)[3:5]))
@@ -163,6 +177,9 @@ def test_metrics_and_named_sets_for_speech(tiny, tmp_path):
         ("eval.metrics=[metrics.py:hungry]", "hungry is missing a required argument: 'absent'"),
         ("eval.metrics=[metrics.py:wrong]", "The metric wrong returned 'many'"),
         ("data.validation={a b: train.jsonl}", "letters, digits"),
+        ("eval.metrics=[exact_match, metrics.py:twice]", "two metrics are called exact_match"),
+        ("data.validation={news: {hub: a/b, splt: c}}", "news.splt: unknown key; did you mean .*split"),
+        ("model.nmae=Qwen/Qwen3-8B-FP8", "did you mean model.name"),
         ("data.validation={hub: a/b, splt: c}", "did you mean data.validation.split"),
     ],
 )
@@ -235,6 +252,24 @@ def test_a_callback_gets_every_line_and_can_stop_the_run(tiny, tmp_path):
     isotrain.train(config)
     assert_same_run(config.output, unbroken.output)
     assert [(summary["step"], len(seen)) for summary, seen in on_ranks(2, stop_at_step_3, sharded)] == [(3, 4), (3, 0)]
+
+
+def fail_at_step_2(config):
+    callback = (lambda line: 1 / (2 - line["step"])) if os.environ["RANK"] == "0" else None
+    with pytest.raises(isotrain.TrainingError, match="The callback failed: ZeroDivisionError"):
+        isotrain.train(config, callback=callback)
+
+
+def test_a_callbacks_error_reaches_every_rank_and_loses_no_step(tiny, tmp_path):
+    config = overfitting(tmp_path, tiny(), "checkpoint.every=50")
+    on_ranks(2, fail_at_step_2, config)
+    assert [path.name for path in Path(config.output, "checkpoints").iterdir()] == ["step-00000002"]
+
+
+def test_a_callback_can_stop_before_the_first_step(tiny, tmp_path):
+    config = overfitting(tmp_path, tiny(), "eval.at_start=true", "train.steps=2")
+    summary = isotrain.train(config, callback=lambda line: True)
+    assert (summary["status"], summary["step"]) == ("stopped", 0) and isotrain.train(config)["step"] == 2
 
 
 @pytest.mark.parametrize(

@@ -99,10 +99,11 @@ def test_every_export_has_a_card_without_local_paths(tiny, tmp_path, call):
 def test_a_card_names_what_is_on_the_hub_and_keeps_text_as_text(tmp_path):
     tree = {"model": {"name": "a/b@v1", "commits": {"a/b@v1": "0" * 40}, "new_tokens": ["`<b>|\n"]}}
     tree["data"] = {"train": [{"source": {"hub": "c/d"}, "weight": 1}, {"source": "/home/me/e.csv", "weight": 2}]}
+    tree["data"]["train"].append({"source": {"hub": "/home/me/own-set"}, "weight": 1})
     write_model_card(tmp_path, isotrain.load_config(tree).model_dump(mode="json"), Results())
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.base_model, card.data.datasets) == ("a/b", ["c/d"]) and "/home" not in card.content
-    assert "| `model.new_tokens` | `['<b>\\| ]` |" in card.text and "not evaluated" in card.text
+    assert "| `model.new_tokens` | `['<b>\\| ]` |" in card.text and "No validation scores" in card.text
 
 
 VARIANTS = {

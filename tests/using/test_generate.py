@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 import isotrain
 from isotrain.commands.answer_file import answer_file
-from isotrain.commands.generate import Generator
+from isotrain.commands.generator import Generator
 from isotrain.commands.trained import Trained
 from isotrain.parallel.world import join_world
 from tests import reference
@@ -92,12 +92,14 @@ def test_the_shapes_of_a_conversation(runs, answer, tmp_path):
         {"instruction": "the cat", "input": "sat", "output": "a mat", "system": "blue"},
         {"question": "the cat", "context": "sat", "system": "blue"},
         {"prompt": asked, "chosen": [turn("assistant", "a")], "rejected": [turn("assistant", "b")]},
+        {"prompt": "the first turn alone", "messages": [*asked, turn("assistant", "a mat")]},
+        {"question": "the cat", "context": "sat", "system": "blue", "answer": {"aliases": []}},
     ]
     answered = answer(run, write_jsonl(tmp_path / "in.jsonl", rows))
-    assert [row["output"] for row in answered] == [stock_answer(run, asked)] * 6
+    assert [row["output"] for row in answered] == [stock_answer(run, asked)] * 8
     assert answered[3]["original_output"] == "a mat" and answered[1]["messages"] == rows[1]["messages"]
     replaced = answer(run, tmp_path / "in.jsonl", "--system", "the dog ran")
-    assert [row["output"] for row in replaced] == [stock_answer(run, [turn("system", "the dog ran"), asked[1]])] * 6
+    assert [row["output"] for row in replaced] == [stock_answer(run, [turn("system", "the dog ran"), asked[1]])] * 8
 
 
 def test_a_text_file_and_renamed_columns(runs, answer, tmp_path):
@@ -144,6 +146,8 @@ def test_two_ranks_give_the_same_file(runs, answer, tmp_path):
         (["--input", "in.jsonl", "--out", "a.csv"], "ends in .jsonl"),
         (["--input", "bad.jsonl", "--out", "a.jsonl"], "bad.jsonl, line 2"),
         (["--input", "long.jsonl", "--out", "a.jsonl"], "long.jsonl, line 1: The prompt's length"),
+        (["--input", "in.jsonl", "data.columns.question=Reqest"], "the input has no 'Reqest'"),
+        (["--input", "in.jsonl", "data.columns.promt=prompt"], "did you mean prompt"),
         (["--prompt", "a", "--top-p", "0.5"], "add --temperature"),
         (["--prompt", "a", "--system", "b"], "no chat template"),
     ],
@@ -189,6 +193,9 @@ def test_a_reward_model_scores_a_file(tiny, tmp_path, call):
     status, output, _ = call("generate", config.output, "--input", config.data.train)
     rows, score = list(map(json.loads, output.splitlines())), isotrain.load_model(config.output)
     assert status == 0 and [row["output"] for row in rows] == score([row["prompt"] + row["chosen"] for row in rows])
+    whole = [{side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in rows]
+    output = call("generate", config.output, "--input", write_jsonl(tmp_path / "whole.jsonl", whole))[1]
+    assert [json.loads(line)["output"] for line in output.splitlines()] == [row["output"] for row in rows]
 
 
 @pytest.mark.parametrize("kind", ["llm", "whisper"])
@@ -207,7 +214,12 @@ def test_recordings_in_batches(kind, tiny, answer, tmp_path):
     assert answer(config.output, manifest) == [
         row | {"output": text} for row, text in zip(read(manifest), expected, strict=True)
     ]
-    Path(manifest).unlink()
+    with_bad_row = write_jsonl(tmp_path / "clips/bad.jsonl", [read(manifest)[0] | {"language": "elvish"}])
+    if kind == "whisper":
+        with pytest.raises(isotrain.UserError, match=r"bad\.jsonl, line 1"):
+            answer_file(Trained(Path(config.output)), with_bad_row, None, {})
+    Path(with_bad_row).unlink()
+    Path(manifest).rename(tmp_path / "clips/README.txt")
     assert answer(config.output, tmp_path / "clips") == [
         {"path": file.name, "output": text} for file, text in zip(files, alone, strict=True)
     ]

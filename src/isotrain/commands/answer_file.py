@@ -4,17 +4,19 @@ import base64
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from isotrain.commands.generate import Generator, opened_generator
+from isotrain.commands.generate import opened_generator
+from isotrain.commands.generator import Generator
 from isotrain.commands.trained import Trained
+from isotrain.config.loading import parse_overrides
 from isotrain.config.parts import TableData
 from isotrain.data.inputs import InputRow, read_inputs
-from isotrain.data.rows import BadRow
-from isotrain.errors import UserError
+from isotrain.data.rows import BadRow, listed, plain_name
+from isotrain.errors import UserError, suggest
 from isotrain.terminal import log, with_progress
 
 _OUTPUT, _EARLIER_OUTPUT = "output", "original_output"
@@ -28,6 +30,7 @@ def answer_file(trained: Trained, source: str, target: Path | None, options: Map
         raise UserError(f"--out: {target} is the input; choose another name")
     with opened_generator(trained) as generator:
         rows = _read(generator, source)
+        _check_named_columns(generator, trained.overrides, rows)
         if any(_OUTPUT in row.columns for row in rows):
             log.info(f"The input has a column {_OUTPUT} of its own. It is kept as {_EARLIER_OUTPUT}.")
         answers = generator.answers([row.question.request for row in rows], options)
@@ -58,6 +61,19 @@ def _read(generator: Generator, source: str) -> list[InputRow]:
     if not rows:
         raise UserError(f"--input: {source} has no rows")
     return rows
+
+
+def _check_named_columns(generator: Generator, overrides: Sequence[str], rows: Sequence[InputRow]) -> None:
+    """The run's own `data.columns` may have an answer that this table lacks. Those on the command line are for it."""
+    keys, fields = dict(parse_overrides(overrides)), generator.task.input_format().fields
+    columns = list(dict.fromkeys(name for row in rows for name in row.columns))
+    for ours, theirs in getattr(generator.engine.config.data, "columns", {}).items():
+        if "data.columns" not in keys and f"data.columns.{ours}" not in keys:
+            continue
+        if ours not in fields:
+            raise UserError(f"data.columns.{ours}: the task reads no such field{suggest(ours, fields)}")
+        if {plain_name(theirs), plain_name(theirs).partition(".")[0]}.isdisjoint(map(plain_name, columns)):
+            raise UserError(f"data.columns.{ours}: the input has no {theirs!r}; it has {listed(columns)}")
 
 
 @contextmanager

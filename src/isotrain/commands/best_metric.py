@@ -7,6 +7,7 @@ from isotrain.config.sections import Eval
 from isotrain.errors import UserError, suggest
 from isotrain.run.best import BestMetric
 from isotrain.task import Task
+from isotrain.tasks.user_code import names_a_file
 from isotrain.terminal import log
 
 
@@ -16,7 +17,9 @@ def choose_best_metric(job: Job, state: State, validation: Validation) -> BestMe
     for key in ("best_by", "greater_is_better", "patience"):
         if not validation.sets and getattr(settings, key) is not None:
             raise UserError(f"eval.{key}: the run has no validation data to choose a best model on")
-    known = validation.metric_names() if settings.best_by is not None or settings.metrics else set()
+    known = validation.metric_names(limit=1) if settings.best_by is not None or settings.metrics else set()
+    if settings.best_by is not None and name not in known and any(map(names_a_file, settings.metrics)):
+        known = validation.metric_names(limit=None)  # a user's function may give some metrics only for some rows
     if settings.best_by is not None and name not in known:
         hint, names = suggest(name, known) or ".", ", ".join(sorted(known))
         raise UserError(f"eval.best_by: there is no metric {name!r}{hint} The metrics are {names}")

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from isotrain.commands.data import load_validation_sets, prepare_examples
-from isotrain.commands.generate import config_in_place_of_run, names_a_config
 from isotrain.commands.job import logging_for, open_job
 from isotrain.commands.output_metrics import OutputMetrics
 from isotrain.commands.reference import load_starting_weights, score_with_separate_reference
 from isotrain.commands.starting import find_origin
-from isotrain.commands.trained import Trained
+from isotrain.commands.trained import Trained, config_in_place_of_run, names_a_config
 from isotrain.commands.validation import Validation
 from isotrain.data.examples import Examples
 from isotrain.data.run_data import validation_key

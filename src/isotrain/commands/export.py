@@ -17,6 +17,7 @@ from isotrain.hub.export import point_adapter_at_own_base
 from isotrain.hub.model_card import Results
 from isotrain.hub.notes import read_notes, write_notes
 from isotrain.run.model_folder import BOOKKEEPING, export_model, holds_files
+from isotrain.terminal import log
 
 
 def export(trained: Trained, target: Path, merge: bool = False, dtype: Precision | None = None) -> None:
@@ -68,7 +69,10 @@ def _copy(opened: OpenedModel, final_place: Path, folder: Path) -> None:
     _copy_files(opened.folder, folder)
     point_adapter_at_own_base(folder, final_place)
     card = folder / model_card.NAME
-    if not card.is_file() or model_card.BLANK.encode() in card.read_bytes():  # the first release wrote none
+    is_template = card.is_file() and model_card.BLANK.encode() in card.read_bytes()
+    if is_template:
+        log.info(f"{opened.folder / model_card.NAME} is PEFT's unfinished template, so the export gets a new card.")
+    if is_template or not card.is_file():  # the first release wrote no card of its own
         model_card.write_model_card(folder, opened.recorded.tree, _results(opened))
 
 

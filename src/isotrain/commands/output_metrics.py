@@ -1,6 +1,5 @@
 """`eval.metrics`: the model answers a validation set's rows, and functions judge its outputs."""
 
-import copy
 import json
 import math
 import shlex
@@ -12,29 +11,32 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from isotrain.commands.generate import Generator
+from isotrain.commands.generator import Generator
 from isotrain.commands.text_metrics import BUILTIN_METRICS
 from isotrain.config.parts import SyntheticData, TableData
 from isotrain.config.sections import TaskConfig
 from isotrain.data.inputs import InputRow, read_inputs
 from isotrain.data.rows import BadRow
+from isotrain.data.run_data import validation_key
 from isotrain.engine.engine import Engine
 from isotrain.errors import TrainingError, UserError, suggest
 from isotrain.task import Task
 from isotrain.tasks.user_code import names_a_file
 from isotrain.tasks.user_functions import (
+    ARGUMENTS,
     TrainerState,
     UserFunction,
     accepted,
+    as_completion,
     check_signature,
     describe_failure,
     load_function,
-    waiting_for,
+    start_call,
 )
 from isotrain.terminal import log, with_progress
 
 _KEY = "eval.metrics"
-_ARGUMENTS = ("prompts", "completions", "references", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_ARGUMENTS = (*ARGUMENTS, "references")
 
 
 class Judged(NamedTuple):
@@ -64,7 +66,7 @@ class OutputMetrics:
         self._rows = {name: self._read(config, name) for name in (set_names if sources else [])}
 
     def _read(self, config: TaskConfig, set_name: str) -> list[InputRow]:
-        settings, key = config.data, f"data.validation.{set_name}".removesuffix(".")
+        settings, key = config.data, f"data.{validation_key(set_name)}"
         if isinstance(settings, TableData) and isinstance(settings.validation, dict):
             settings = settings.replace(validation=settings.validation[set_name])
         if not isinstance(settings, TableData) or isinstance(settings.source("validation"), SyntheticData | None):
@@ -77,8 +79,11 @@ class OutputMetrics:
             raise UserError(f"{_KEY}: no row of {key} can be judged: {reason}")
         if len(rows) < len(found):
             log.warning(f"{_KEY}: leaving out {len(found) - len(rows):,} of the {len(found):,} rows of {key}: {reason}")
+        columns = _column_names(rows)
         for name, function in self._functions.items():
-            check_signature(function, list(dict.fromkeys([*_ARGUMENTS, *_column_names(rows)])), f"{_KEY}: {name}", key)
+            if hidden := [column for column in accepted(function, dict.fromkeys(columns)) if column in _ARGUMENTS]:
+                raise UserError(f"{_KEY}: {name} gets {hidden[0]} from isotrain, so rename that column of {key}")
+            check_signature(function, [*_ARGUMENTS, *columns], f"{_KEY}: {name}", key)
         return rows
 
     def judge(self, engine: Engine, set_name: str, limit: int | None = None) -> Judged | None:
@@ -109,8 +114,7 @@ class OutputMetrics:
         arguments = {name: [row.columns.get(name) for row in rows] for name in columns} | {
             "prompts": [question.prompt for question in questions],
             "completions": [
-                output if isinstance(question.prompt, str) else [{"role": "assistant", "content": output}]
-                for question, output in zip(questions, outputs, strict=True)
+                as_completion(question.prompt, output) for question, output in zip(questions, outputs, strict=True)
             ],
             "references": [question.reference for question in questions],
             "completion_ids": list(map(self._task.output_ids, outputs)),
@@ -122,17 +126,23 @@ class OutputMetrics:
         }
         for name, function in self._functions.items():
             try:
-                result = waiting_for(
-                    function(**copy.deepcopy(accepted(function, arguments)), **accepted(function, helpers))
-                )()
+                result = start_call(function, arguments, helpers)()
             except Exception as error:
                 log.debug(f"The metric {name} has raised an error:", exc_info=True)
                 raise TrainingError(f"The metric {name} failed: {describe_failure(error)}") from error
             for own_name, value in result.items() if isinstance(result, Mapping) else [(name, result)]:
-                metrics[str(own_name)] = _number(name, value, len(rows))
+                _add_metric(metrics, str(own_name), _number(name, value, len(rows)))
                 if isinstance(value, list | tuple):
                     log_extra(own_name, value)
-        return Judged(metrics | {name: fmean(values) for name, values in logged.items()}, lines)
+        for name, values in logged.items():
+            _add_metric(metrics, name, fmean(values))
+        return Judged(metrics, lines)
+
+
+def _add_metric(metrics: dict[str, float], name: str, value: float) -> None:
+    if name in metrics:
+        raise TrainingError(f"{_KEY}: two metrics are called {name}; rename one")
+    metrics[name] = value
 
 
 def _sources_to_run(task: Task, config: TaskConfig) -> list[str]:

@@ -16,7 +16,7 @@ from isotrain.engine.plan import MemoryChoice
 from isotrain.errors import UserError, brief
 from isotrain.files import free_disk
 from isotrain.memory.spill import warn_if_in_memory
-from isotrain.memory.usage import free_host_bytes, resident_bytes
+from isotrain.memory.usage import GPU_CONTEXT_BYTES, free_host_bytes, resident_bytes
 from isotrain.parallel.gpus import local_device
 from isotrain.parallel.world import World
 from isotrain.planner.estimates import Estimate, Forecast, Machine
@@ -31,7 +31,9 @@ def this_machine(device: torch.device, processes: int, per_host: int, running: i
         return Machine("cpu", processes, per_host, host)
     free, total = torch.cuda.mem_get_info(device)
     # The forecast counts this process's context, which it has by now.
-    return Machine("cuda", processes, per_host, min(total, free + torch.cuda.memory_reserved(device) + 2**29), host)
+    return Machine(
+        "cuda", processes, per_host, min(total, free + torch.cuda.memory_reserved(device) + GPU_CONTEXT_BYTES), host
+    )
 
 
 def find_origin(job: Job, world: World) -> Checkpoint | None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -60,6 +61,12 @@ def train(original: TaskConfig, task: OwnTask = None, callback: Callback | None 
         world.on_main(folder.claim)
         start = find_start(original, config, task, world, find_earlier(folder, world))
         job = start.job
+        dtype = config.model.export_dtype
+        if start.earlier and not start.is_branch and start.earlier.config.shared.model.export_dtype != dtype:
+            log.warning(
+                "model.export_dtype: a model that the run has written already keeps its type. "
+                f"To convert it: isotrain export {shlex.quote(config.output)} FOLDER --dtype {dtype}"
+            )
         if start.is_finished:
             summary = world.on_main(folder.read_summary)
             is_whole = summary["step"] == job.data.steps

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from isotrain import recipes
 from isotrain.caching import cache_folder
 from isotrain.checkpoints.format import MANIFEST, Checkpoint
 from isotrain.checkpoints.resume import locate
 from isotrain.checkpoints.state import check_frozen_weights, has_average, load_task_state, load_weights
 from isotrain.commands.configure import config_class_of, load_config
-from isotrain.commands.job import logging_for, task_class, with_commits
+from isotrain.commands.job import checked, logging_for, task_class, with_commits
 from isotrain.commands.reference import free_unused_models, load_starting_weights, separate_reference
 from isotrain.config.fields import (
     Setting,
@@ -295,3 +296,15 @@ def _load_exported(engine: Engine, weights: dict[str, Tensor], folder: Path) -> 
     check_weights(wanted, weights, str(folder), "; has the task's code changed since?", exact=True)
     for name, tensor in wanted.items():
         copy_own_shard(tensor, weights[name])
+
+
+def names_a_config(run: Path) -> bool:
+    return not run.is_dir() and (run.is_file() or str(run) in recipes.available())
+
+
+def config_in_place_of_run(trained: Trained) -> TaskConfig:
+    """It stands for the model that it would start from."""
+    if trained.checkpoint is not None or trained.weights is not None:
+        raise UserError(f"{trained.run} is a config, and has no checkpoints; name the run's folder")
+    config = checked(load_config(trained.run, trained.overrides))
+    return config.without_layout() if trained.world.size == 1 else config

@@ -30,11 +30,11 @@ class Validation:
             metrics[f"val_output_{metric}" if is_taken else f"val_{metric}"] = value
         return SetResult(metrics, Attachment(".jsonl", judged.write))
 
-    def metric_names(self) -> set[str]:
-        """From one example of each set."""
+    def metric_names(self, limit: int | None) -> set[str]:
+        """From so many examples of each set."""
         by_set = {}
         for name, examples in self.sets.items():
-            by_set[name] = self.of_set(name, limit=1).metrics
+            by_set[name] = self.of_set(name, limit).metrics
             self._engine.task.predictions(examples)  # which the task then forgets
         return joined_metrics(by_set).keys() - {"val_samples"}
 

@@ -278,7 +278,7 @@ class Runtime(Section):
     [fastest size that fits in memory](memory.md)."""
     compile: Auto | bool = "auto"
     """Whether to run `torch.compile` on the transformer blocks, except those with gradient checkpointing. `auto`
-    compiles if the run is long enough to make up for the time that compiling takes."""
+    compiles on a GPU, if the run is long enough to make up for the time that compiling takes."""
     profile: bool = False
     """Whether to [profile two steps](speed.md#profiling), as the option `--profile` does."""
 

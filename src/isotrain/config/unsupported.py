@@ -12,8 +12,8 @@ class Feature(NamedTuple):
 
 
 FEATURES = [
-    Feature(r"=ppo(trainer)?$|\bppo\b.*=|valuehead|critic", "PPO", "use task=rl with method.name grpo or rloo"),
-    Feature(r"=(onlinedpo|xpo|nashmd|cpo|bco|dapo|gkd|prm)$", "this post-training method", "see method.name for ours"),
+    Feature(r"=ppo(trainer)?$|\bppo\b.*=|(valuehead|critic).*=", "PPO", "use task=rl with method.name grpo or rloo"),
+    Feature(r"=(onlinedpo|xpo|nashmd|cpo|bco|gkd|prm)$", "this post-training method", "see method.name for ours"),
     Feature(
         r"pipeline(parallel|=|\.|stage)|\bpp(size)?=",
         "pipeline parallelism",
@@ -35,7 +35,7 @@ FEATURES = [
     Feature(
         r"prefixtuning|prompttuning|ptuning|\bia3\b|adalora|\bvera\b|loftq|pissa|loraplus|relora|initloraweights",
         "adapters other than LoRA, DoRA and rsLoRA",
-        "use model.lora",
+        "use model.lora; for LoRA+, give lora_B its own rate in optimizer.groups",
     ),
     Feature(r"neftune", "NEFTune", "a task of your own can add noise to the embeddings"),
     Feature(r"labelsmoothing", "label smoothing in supervised training", "a task of your own can have that loss"),
@@ -54,6 +54,8 @@ FEATURES = [
 
 def refusal(key: str, value: object) -> str | None:
     """For a setting that isotrain has refused: the message, if it asks for one of these features."""
+    if re.search(r"[./]", str(value)):  # the name of a file or a model asks for nothing
+        value = ""
     asked = re.sub(r"[-_]", "", f"{key}={value}".lower())
     for feature in FEATURES:
         if re.search(feature.pattern, asked):

@@ -1,11 +1,13 @@
 """Turns plain values into a typed config, and pydantic's errors into one short message."""
 
+import re
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from isotrain.config.fields import Section, Setting, Tree, is_section, settings_of
+from isotrain.config.parts import SOURCE_KEYS
 from isotrain.config.unsupported import refusal
 from isotrain.errors import UserError, suggest
 
@@ -84,11 +86,30 @@ def _key_of(error: ErrorDetails, tree: Tree) -> str:
     return ".".join(map(str, parts))
 
 
+def _has_named_sets(tree: Tree) -> bool:
+    data = tree.get("data")
+    validation = data.get("validation") if isinstance(data, dict) else None
+    return isinstance(validation, dict) and SOURCE_KEYS.isdisjoint(validation)
+
+
+def _of_intended_form(errors: list[ErrorDetails], tree: Tree) -> list[ErrorDetails]:
+    """Of named validation sets, it says nothing that they aren't a single source."""
+
+    def is_about_single_source(location: tuple[int | str, ...]) -> bool:
+        return location[:2] == ("data", "validation") and len(location) > 2 and "dict[" not in str(location[2])
+
+    if not _has_named_sets(tree):
+        return errors
+    return [error for error in errors if not is_about_single_source(error["loc"])] or errors
+
+
 def _explain(errors: list[ErrorDetails], tree: Tree, known: list[str]) -> str:
     """One message. A value that fits no member of a union has an error from each, so take the most specific one."""
-    found = [(_key_of(error, tree), error) for error in errors]
+    found = [(_key_of(error, tree), error) for error in _of_intended_form(errors, tree)]
     for key, error in found:
         without_indices = ".".join(part for part in key.split(".") if not part.isdigit())
+        if _has_named_sets(tree):
+            without_indices = re.sub(r"^data\.validation\.[^.]+", "data.validation", without_indices)
         if error["type"] in ("extra_forbidden", "invalid_key") and without_indices not in known:
             return refusal(key, error["input"]) or f"{key}: unknown key{_nearest_key(without_indices, known)}"
 

@@ -16,7 +16,7 @@ from isotrain.corpus.workers import Workers, collecting_warnings, worker_count
 from isotrain.data.feed import balance
 from isotrain.data.memos import recall, remember, remembered
 from isotrain.parallel.world import World
-from isotrain.terminal import log, messages, shows_bars
+from isotrain.terminal import SECONDS_BETWEEN_LINES, log, messages, shows_bars
 
 T = TypeVar("T")
 
@@ -24,7 +24,6 @@ T = TypeVar("T")
 _FORKED_BYTES = 2**22
 # The ranks meet after each worker has done about this much, so that an error on one soon stops all.
 _ROUND_BYTES = 2**29
-_SECONDS_BETWEEN_LINES = 10
 
 
 def share_out(
@@ -95,7 +94,7 @@ def _progress(description: str, own_bytes: int, all_bytes: int) -> Iterator[Call
         left = timedelta(seconds=round((now - started) * (1 / share - 1)))
         line = f"{description}: {share:.0%} of {all_bytes / 1e6:,.0f} MB, {left} left"
         bar.update(task, completed=done, description=line)
-        if bar.disable and now - last_line >= _SECONDS_BETWEEN_LINES:
+        if bar.disable and now - last_line >= SECONDS_BETWEEN_LINES:
             last_line = now
             log.info(line)
 

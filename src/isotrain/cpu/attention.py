@@ -12,7 +12,7 @@ from isotrain.cpu.onednn import onednn_is_faster
 
 # Up to the first length the attention weights are kept for the backward pass, which adds at most two fifths to a
 # block's activations. Beyond it they are computed again.
-_LONGEST_KEPT, _LONGEST = 1024, 2048
+LONGEST_WITH_KEPT_WEIGHTS, _LONGEST = 1024, 2048
 
 
 @cache
@@ -85,7 +85,7 @@ class _Causal(torch.autograd.Function):
         pieces, kept = [], []
         for (_, keys), weights in zip(_blocks(query, key), _weights(query, key), strict=True):
             pieces.append(weights @ _rows(value, slice(keys)))
-            if tokens <= _LONGEST_KEPT and any(ctx.needs_input_grad):
+            if tokens <= LONGEST_WITH_KEPT_WEIGHTS and any(ctx.needs_input_grad):
                 kept.append(weights)
         ctx.save_for_backward(query, key, value, *kept)
         ctx.scale, ctx.tokens = scale, tokens

@@ -20,7 +20,7 @@ from isotrain.caching import cache_folder, content_key
 from isotrain.data.examples import RowCounts
 from isotrain.data.hashing import stamp
 from isotrain.errors import UserError
-from isotrain.files import atomic_write, checksum, remove, unique_partial
+from isotrain.files import atomic_write, checksum, remove, write_cache_file
 from isotrain.terminal import log
 
 Prepare = Callable[[RowCounts], Iterable[pa.RecordBatch]]
@@ -124,8 +124,8 @@ def _checked_notes(folder: Path, is_large: bool = False) -> dict[str, Any] | Non
     except (OSError, ValueError, KeyError, TypeError):
         return None
     if is_large:
-        with suppress(OSError), atomic_write(checked, unique_partial(checked), synced=False) as partial:
-            partial.write_bytes(now)
+        with suppress(OSError):
+            write_cache_file(checked, now)
     return notes
 
 

@@ -129,9 +129,13 @@ class Examples(ABC):
         """Only examples of one bucket, such as clips of one shape, share a micro-batch. A step may mix buckets."""
         return None
 
-    def groups(self, draws: Sequence[Draw], max_tokens: float, max_samples: float) -> list[Group]:
+    def micro_batch_groups(self, draws: Sequence[Draw], max_tokens: float, max_samples: float) -> list[Group]:
         """Those that are to stay together, within these limits. By default each is alone."""
         return [Group([position], self.size(draw)) for position, draw in enumerate(draws)]
+
+    def without_micro_batch_groups(self) -> "Examples":
+        """For the forecast: the same examples, each computed whole. Itself if they form no groups."""
+        return self
 
     def fingerprints(self) -> Iterable[Hashable]:
         """For each example, a value that only its copies share, to find validation examples that are trained on."""

@@ -10,6 +10,7 @@ from itertools import chain
 from torch import Tensor
 
 from isotrain.config.parts import EncoderRuntime
+from isotrain.data.examples import Needs
 from isotrain.data.store import THREADS, Features, decide_caching, will_cache
 from isotrain.terminal import log
 
@@ -99,3 +100,12 @@ def open_features(cache: FeatureCache | None, keep_encoder_loaded: Callable[[], 
         return None
     cache.fill()
     return cache.encodings[0].features
+
+
+def encoder_needs(cache: FeatureCache | None, working_bytes: int, batch_bytes: int = 0) -> Needs:
+    """A frozen encoder takes `working_bytes` all through training, or only while it fills the cache in batches."""
+    if cache is None or not cache.would_be_used():
+        return Needs(kept_bytes=working_bytes)
+    missing = cache.missing_bytes()
+    preparing = working_bytes + batch_bytes + cache.chunk_bytes() if missing else 0
+    return Needs(preparing_bytes=preparing, cache_bytes=missing)

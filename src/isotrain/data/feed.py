@@ -102,7 +102,7 @@ class BatchSplitter:
         """For each data-parallel rank, its micro-batches, as positions in `draws`."""
         # Every rank is to get some, and `cut` counts a group as one sample.
         per_group = math.ceil(len(draws) / self.data_ranks) if self.max_samples is None else 1
-        groups = examples.groups(draws, self.max_tokens, per_group)
+        groups = examples.micro_batch_groups(draws, self.max_tokens, per_group)
         sizes = [group.size for group in groups]
         buckets = [examples.bucket(draws[group.positions[0]]) for group in groups]
         shares = [self._cut_by_bucket(share, sizes, buckets) for share in balance(sizes, self.data_ranks)]

@@ -6,14 +6,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from isotrain.config.parts import TableData
-from isotrain.data.folders import name_left_out, without_runs
 from isotrain.data.media_chats import MediaChats
 from isotrain.data.parts import Content, Part
 from isotrain.data.reading import Reading, RequiredFields
 from isotrain.data.rows import BadRow, Dialect, Row, plain_name
 from isotrain.data.sources import FolderReader
 from isotrain.data.streams import kind_of
-from isotrain.data.tables import is_table, read_file
+from isotrain.data.tables import read_file
 
 _PROMPTS = ("prompt", "text", "caption")
 _REFERENCES = ("completion", "answer")
@@ -40,7 +39,6 @@ class Question(NamedTuple):
 
 
 class InputRow(NamedTuple):
-    place: str
     #: Under their names as written.
     columns: dict[str, Any]
     question: Question
@@ -83,7 +81,7 @@ def read_inputs(settings: TableData, seed: int, form: InputFormat) -> Iterator[I
                 continue
             names = {plain_name(column): column.strip().strip("\ufeff") for column in written.columns}
             columns = {names.get(name, name): value for name, value in written.values.items()}
-            yield InputRow(row.place, columns, question)
+            yield InputRow(columns, question)
 
 
 def lines_of_text(path: Path) -> Part | None:
@@ -98,20 +96,3 @@ def lines_of_text(path: Path) -> Part | None:
                 yield Row(f"{path}, line {number}", {"text": line.removesuffix("\r")}, ["text"])
 
     return Part(str(path), Content(), rows, path.parent)
-
-
-def media_folder(folder: Path, suffixes: Collection[str], kind: str) -> Part | None:
-    """A row for each such file, at any depth. None if a table there lists them."""
-    if not folder.is_dir():
-        return None
-    visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder)}"]
-    visible = [path for path in without_runs(visible) if not path.is_dir()]
-    files = [path for path in visible if path.suffix.lower() in suffixes]
-    if not files or any(is_table(path) and kind_of(path) not in (".txt", ".md") for path in folder.iterdir()):
-        return None
-    name_left_out(folder, sorted(set(visible) - set(files)), f"they are no {kind}")
-
-    def rows(_: Collection[str], __: Dialect) -> Iterator[Row]:
-        return (Row(str(folder), {"path": str(path.relative_to(folder))}, ["path"]) for path in files)
-
-    return Part(str(folder), Content(), rows, folder)

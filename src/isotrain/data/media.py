@@ -16,7 +16,7 @@ from isotrain.data.hashing import HashedFile
 from isotrain.data.rows import Row
 from isotrain.data.store import Store, hash_files
 from isotrain.errors import UserError
-from isotrain.files import atomic_write, unique_partial
+from isotrain.files import write_cache_file
 
 
 class Broken(Exception):
@@ -51,8 +51,7 @@ def stored_file(content: bytes, kind: str, place: str) -> Media:
     path = cache_folder() / kind / digest[:2] / digest
     try:
         if not path.is_file() or path.read_bytes() != content:
-            with atomic_write(path, unique_partial(path), synced=False) as partial:
-                partial.write_bytes(content)
+            write_cache_file(path, content)
     except OSError as error:
         raise UserError(f"can't write the cache in {cache_folder()} ({error}); ISOTRAIN_CACHE moves it") from None
     return Media(path, place)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.caching import cache_folder, content_key
-from isotrain.files import atomic_write, unique_partial
+from isotrain.files import write_cache_file
 
 
 def _path(key: str, folder: Path | None) -> Path:
@@ -26,8 +26,8 @@ def recall(key: str, folder: Path | None = None) -> Any:
 def remember(key: str, value: object, folder: Path | None = None) -> Any:
     """Returns the value as `recall` will."""
     text, path = json.dumps(value), _path(key, folder)
-    with suppress(OSError), atomic_write(path, unique_partial(path), synced=False) as partial:
-        partial.write_text(f"{content_key(key, text)}\n{text}")
+    with suppress(OSError):
+        write_cache_file(path, f"{content_key(key, text)}\n{text}".encode())
     return json.loads(text)
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from isotrain.caching import cache_folder
-from isotrain.files import atomic_write, unique_partial
+from isotrain.files import write_cache_file
 from isotrain.terminal import log
 
 
@@ -31,7 +31,6 @@ class ReferenceCache:
         known = self.read()
         content = save({"values": values if known is None else torch.where(known.isnan(), values, known)})
         try:
-            with atomic_write(self._path, unique_partial(self._path), synced=False) as partial:
-                partial.write_bytes(xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
+            write_cache_file(self._path, xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
         except OSError as error:
             log.warning(f"can't write the cache in {self._path.parent} ({error.strerror}); ISOTRAIN_CACHE moves it")

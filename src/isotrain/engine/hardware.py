@@ -11,8 +11,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Enough for efficient matmuls, and on a GPU to keep it busy while the host launches kernels. More only costs memory.
 _MICRO_BATCH_TOKENS = {"cpu": 2560, "cuda": 32768}
-# Compiling takes about a minute, for as little as 1% on a CPU. Below this work for a thread or a GPU, that is a loss.
-_FLOPS_WORTH_COMPILING = {"cpu": 1e15, "cuda": 3e16}
+# Compiling takes about a minute. Below this work for each GPU, that is a loss.
+_FLOPS_WORTH_COMPILING = 3e16
 
 
 def configure_cudnn(attention: bool) -> None:
@@ -56,8 +56,8 @@ def warn_if_emulated(precision: str, device: torch.device) -> None:
 def wants_compile(asked: Auto | bool, device_type: str, run_flops: float) -> bool:
     if asked != "auto":
         return asked
-    workers = torch.get_num_threads() if device_type == "cpu" else 1
-    return run_flops > workers * _FLOPS_WORTH_COMPILING[device_type]
+    # On a CPU, compiled blocks are no faster than the fused layers.
+    return device_type == "cuda" and run_flops > _FLOPS_WORTH_COMPILING
 
 
 def compiler_problem(device: torch.device) -> str | None:

@@ -10,8 +10,8 @@ from isotrain.config.parts import TransformersModel
 from isotrain.errors import UserError, suggest
 from isotrain.hub.export import holds_adapter, read_adapter_config
 from isotrain.hub.kernels import drop_hub_kernels
-from isotrain.hub.loading import is_nf4
 from isotrain.hub.location import Hub
+from isotrain.hub.network import is_nf4
 from isotrain.hub.overrides import with_overrides
 from isotrain.hub.towers import has_whole_class
 

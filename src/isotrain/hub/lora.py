@@ -37,7 +37,9 @@ def resolve_lora(settings: Lora, hub: Hub) -> Lora:
     stored = _stored_config(hub.locate(settings.adapter, _KEY))
     for key in VARIANTS:  # the adapter's own config decides these
         given, own = getattr(settings, key), getattr(stored, key)
-        if given and (not set(given) <= set(own or []) if isinstance(given, list) else not own):
+        # Of a tied pair, PEFT stores only the embedding's name.
+        has_other_names = isinstance(given, list) and not set(given) <= set(own or [])
+        if given and (not own or (has_other_names and not stored.ensure_weight_tying)):
             raise UserError(f"model.lora.{key}: {given}, but the adapter has {own}; leave the key out")
     targets = None if isinstance(stored.target_modules, str) else sorted(stored.target_modules or []) or None
     return with_stored_settings(
@@ -63,6 +65,12 @@ def _stored_config(adapter: Location) -> Any:
     if not isinstance(stored, LoraConfig) or getattr(stored, "alora_invocation_tokens", None):
         raise UserError(f"model.lora.adapter: {adapter.name} is not an ordinary LoRA adapter")
     return stored
+
+
+def uses_dora(settings: Lora, hub: Hub) -> bool:
+    return (
+        settings.use_dora if settings.adapter is None else _stored_config(hub.locate(settings.adapter, _KEY)).use_dora
+    )
 
 
 def trains_embeddings(settings: Lora) -> bool:

@@ -16,7 +16,9 @@ BLANK = "[More Information Needed]"
 
 # The sections that decide what is learnt, and in those the settings that tell a reader nothing.
 _SECTIONS = ("seed", "model", "method", "data", "train", "optimizer")
-_LEFT_OUT = ("model.commits", "model.name", "data.train", "data.validation", "data.folder", "data.chat_template")
+_LEFT_OUT = r"(model\.(commits|name|export_dtype)|data\.(train|validation|folder|chat_template))(\..*)?"
+# A data set may be named by a local folder too.
+_HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
 
 
 class Results(NamedTuple):
@@ -36,10 +38,10 @@ class Results(NamedTuple):
 
 def write_model_card(folder: Path, config: Tree, results: Results) -> None:
     base = value_at(config, "model.name")
-    hub_base = base if base in (value_at(config, "model.commits") or {}) else None
+    from_hub = [name.partition("@")[0] for name in value_at(config, "model.commits") or {}]
     is_adapter = (folder / "adapter_config.json").is_file()
     header = ModelCardData(
-        base_model=hub_base and hub_base.partition("@")[0],
+        base_model=base if base in from_hub else None,
         datasets=sorted(_hub_data_sets(value_at(config, "data.train"))) or None,
         library_name="peft" if is_adapter else None,
         tags=["isotrain"],
@@ -68,7 +70,7 @@ def _data(config: Tree, results: Results) -> list[str]:
 def _scores(results: Results) -> list[str]:
     names = [name for name in results.after if not name.endswith("_samples")]
     if not names:
-        return ["## Scores", "", "These weights were not evaluated on validation data.", ""]
+        return ["## Scores", "", "No validation scores were recorded with these weights.", ""]
     columns = {"Before training": results.before, "This model": results.after}
     columns = {title: scores for title, scores in columns.items() if scores}
     rows = [["Metric", *columns], ["---", *["--:"] * len(columns)]]
@@ -78,7 +80,7 @@ def _scores(results: Results) -> list[str]:
 
 def _settings(config: Tree) -> list[str]:
     values = flattened({section: config[section] for section in _SECTIONS if section in config})
-    shown = [(key, value) for key, value in values if value not in (None, []) and not key.startswith(_LEFT_OUT)]
+    shown = [(key, value) for key, value in values if value not in (None, []) and not re.fullmatch(_LEFT_OUT, key)]
     rows = [f"| {_code(key)} | {_code(value)} |" for key, value in shown]
     return ["## Settings", "", "| Setting | Value |", "|---|---|", *rows, ""]
 
@@ -88,7 +90,9 @@ def _hub_data_sets(source: Any) -> set[str]:
         return set().union(*map(_hub_data_sets, source))
     if not isinstance(source, dict):
         return set()
-    return {source["hub"]} if "hub" in source else _hub_data_sets(source.get("source"))
+    if "hub" in source:
+        return {source["hub"]} if re.fullmatch(_HUB_NAME, source["hub"]) else set()
+    return _hub_data_sets(source.get("source"))
 
 
 def _number(value: float | None) -> str:

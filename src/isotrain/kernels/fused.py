@@ -22,7 +22,7 @@ from isotrain.tracing import stands_in_for_gpu
 _GELU_A = 2 * math.sqrt(2 / math.pi)
 _GELU_B = 0.044715 * _GELU_A
 
-# For each input of a linear layer that is still alive: its version, and its copy in 16 bits.
+# For the latest input of a linear layer, while it is alive: its version, and its copy in 16 bits.
 _casts = WeakIdKeyDictionary()
 
 
@@ -49,6 +49,7 @@ def _shared_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     version, cast = _casts.get(x, (None, None))
     if version != x._version or cast.dtype != dtype:
         cast = x.detach().to(dtype)
+        _casts.clear()  # gradient checkpointing keeps a block's input alive, and mustn't keep its copy too
         _casts[x] = x._version, cast
     return cast
 
@@ -151,6 +152,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     dtype = torch.promote_types(x.dtype, weight.dtype)
     if x.is_cuda:
         return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps).to(dtype)
+    if stands_in_for_gpu(x.device):
+        x = x.float()  # which is what a GPU keeps for the backward pass
     return _RmsNorm.apply(x, weight, eps).to(dtype)
 
 

@@ -111,6 +111,14 @@ def _is_trained(layer: Any) -> bool:
     return layer.weight.requires_grad and torch.is_grad_enabled()
 
 
+def _has_hooks(*layers: Any) -> bool:
+    """A user's hook has to fire, so such a layer is called and not bypassed."""
+    return any(
+        each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
+        for each in layers
+    )
+
+
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
     if not _is_trained(layer) or not input.numel():
         return nn.Linear.forward(layer, input)
@@ -124,7 +132,7 @@ def _embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
-    if layer.disable_adapters or layer.merged:
+    if layer.disable_adapters or layer.merged or _has_hooks(layer.lora_A["default"], layer.lora_B["default"]):
         return type(layer).forward(layer, x)
     dropped = layer.lora_dropout["default"](x)
     rows = x.reshape(-1, x.shape[-1]).to(fused.autocast_dtype(x))
@@ -135,10 +143,11 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def _gated_mlp(layer: Any, x: Tensor) -> Tensor:
-    if type(layer.act_fn).__name__ not in ("SiLU", "SiLUActivation") or not torch.is_grad_enabled() or not x.numel():
+    is_silu = type(layer.act_fn).__name__ in ("SiLU", "SiLUActivation") and not _has_hooks(layer.act_fn)
+    if not is_silu or not torch.is_grad_enabled() or not x.numel():
         return type(layer).forward(layer, x)
     gate, up, down = layer.gate_proj(x), layer.up_proj(x), layer.down_proj
-    is_plain = type(down) is nn.Linear and isinstance(down.forward, FusedForward)
+    is_plain = type(down) is nn.Linear and isinstance(down.forward, FusedForward) and not _has_hooks(down)
     if is_plain and _is_trained(down) and down.bias is None:
         return fused.swiglu(gate, up, down.weight)
     return down(fused.swiglu(gate, up))

@@ -18,17 +18,11 @@ from isotrain.errors import UserError
 from isotrain.lm.batch import Tokens
 from isotrain.lm.blocks import BlockExamples, CachedStream, ShardStream, TokenStream
 from isotrain.lm.config import LanguageData
-from isotrain.lm.examples import (
-    SAMPLE_SCHEMA,
-    CorpusExamples,
-    MixedExamples,
-    announce_schemas,
-    encoding_recipe,
-    no_example_left,
-)
+from isotrain.lm.examples import SAMPLE_SCHEMA, CorpusExamples, MixedExamples
 from isotrain.lm.pretokenized import TOKEN_FIELDS, given_tokens
 from isotrain.lm.samples import SampleExamples, counted_batches
 from isotrain.lm.schemas import FIELDS, SCHEMA_NEEDS, SCHEMAS_BY_NAME, detect
+from isotrain.lm.token_cache import announce_schemas, encoding_recipe, no_example_left
 from isotrain.lm.tokenizing import Marked, RowTokenizer
 from isotrain.parallel.world import World
 from isotrain.terminal import log

@@ -1,12 +1,12 @@
-"""Examples that are token sequences: tokenized once into the cache, or made up."""
+"""Examples that are token sequences: from the cache, or made up."""
 
+import copy
 from abc import abstractmethod
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Protocol, TypeVar
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -14,22 +14,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from isotrain.caching import content_key
-from isotrain.data.cache import Entry, Prepare, TableDigest, cached
+from isotrain.data.cache import TableDigest
 from isotrain.data.examples import Draw, Examples, Group, Needs, RowCounts
-from isotrain.data.parts import Part, with_names, without_names
-from isotrain.data.reading import Reading
-from isotrain.data.rows import Row
-from isotrain.errors import UserError
 from isotrain.lm.batch import TokenBatch, Tokens, pack
-from isotrain.lm.chat_rendering import prints_date
 from isotrain.lm.config import RandomTokens
 from isotrain.lm.prefixes import PrefixSharing, group_by_prefix, pack_sharing_prefixes
-from isotrain.lm.tokenizer import fingerprint
-from isotrain.lm.tokenizing import RowTokenizer
 from isotrain.randomness.keys import derive, random_words
-from isotrain.terminal import log
 
-_ENCODING_VERSION = 3  # raise it when the same input should give other tokens or targets
 _BATCH_TOKENS = 2**18
 SAMPLE_SCHEMA = pa.schema(
     {
@@ -40,17 +31,6 @@ SAMPLE_SCHEMA = pa.schema(
         "target_count": pa.int32(),
     }
 )
-
-
-class _NamedSchema(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def kind(self) -> str: ...
-
-
-SchemaT = TypeVar("SchemaT", bound=_NamedSchema)
 
 
 class TextExamples(Examples):
@@ -79,10 +59,17 @@ class TextExamples(Examples):
         keys = [draw.key for draw in draws]
         return pack_sharing_prefixes(samples, keys) if self.prefix_sharing.is_on else pack(samples, keys)
 
-    def groups(self, draws: Sequence[Draw], max_tokens: float, max_samples: float) -> list[Group]:
+    def micro_batch_groups(self, draws: Sequence[Draw], max_tokens: float, max_samples: float) -> list[Group]:
         if not self.prefix_sharing.is_on:
-            return super().groups(draws, max_tokens, max_samples)
+            return super().micro_batch_groups(draws, max_tokens, max_samples)
         return group_by_prefix([self.tokens(draw.index) for draw in draws], max_tokens, max_samples)
+
+    def without_micro_batch_groups(self) -> "TextExamples":
+        if not self.prefix_sharing.is_on:
+            return self
+        whole = copy.copy(self)
+        whole.prefix_sharing = PrefixSharing()
+        return whole
 
     def length_counts(self) -> dict[int, int]:
         """How many examples there are of each length."""
@@ -205,70 +192,6 @@ class MixedExamples(CorpusExamples):
 
     def needs(self) -> Needs:
         return Needs(cache_bytes=sum(each.needs().cache_bytes for each in self._sources))
-
-
-def encoding_recipe(row_tokenizer: RowTokenizer, kind: str) -> list[object]:
-    """All that decides the tokens of rows of this kind. Documents don't depend on the length of a block."""
-    tokenizer = row_tokenizer.tokenizer
-    recipe = [_ENCODING_VERSION, row_tokenizer.vocabulary, fingerprint(tokenizer, with_template=kind == "chat")]
-    if kind == "text":
-        return recipe
-    date = row_tokenizer.date if prints_date(tokenizer) else None
-    return [*recipe, row_tokenizer.max_length, row_tokenizer.overlong, row_tokenizer.train_on_prompt, date]
-
-
-def no_example_left(split: str, rows: RowCounts, max_length: int) -> UserError:
-    advice = f"; data.max_length is {max_length}" if any("max_length" in reason for reason in rows.dropped) else ""
-    return UserError(f"data.{split}: no example is left: {rows}{advice}")
-
-
-def cached_tokens(
-    reading: Reading,
-    parts: Sequence[Part],
-    row_tokenizer: RowTokenizer,
-    schema: pa.Schema,
-    prepare: Prepare,
-    *recipe: object,
-) -> Entry:
-    """One table for a whole source. `recipe` is what decides it beside the rows, the tokenizer and the settings."""
-    key = content_key(encoding_recipe(row_tokenizer, "chat"), reading.recipe, recipe, [part.digest for part in parts])
-
-    def prepare_without_names(counts: RowCounts) -> Iterator[pa.RecordBatch]:
-        yield from prepare(counts)
-        counts.skipped = without_names(counts.skipped, parts)
-
-    entry = cached(key, schema, prepare_without_names)
-    entry.rows.skipped = with_names(entry.rows.skipped, parts)
-    if not len(entry.table):
-        raise no_example_left(reading.split, entry.rows, row_tokenizer.max_length)
-    return entry
-
-
-def token_fingerprints(entry: Entry) -> Iterator[int]:
-    for chunk in entry.table["ids"].chunks:
-        ids, bounds = chunk.values.to_numpy(), chunk.offsets.to_pylist()
-        yield from (xxhash.xxh3_64_intdigest(ids[start:stop].data) for start, stop in pairwise(bounds))
-        entry.release()
-
-
-def detect_schemas(reading: Reading, detect: Callable[[Row], SchemaT]) -> list[dict[Part, SchemaT]]:
-    """For each source, what the first row of each of its parts shows."""
-    sources: list[dict[Part, SchemaT]] = [{} for _ in reading.sources]
-    for part in reading.parts:
-        sources[part.source][part] = reading.recognised(part, detect)
-    for schemas in sources:
-        announce_schemas(reading.split, [(part.name, schema) for part, schema in schemas.items()])
-    return sources
-
-
-def announce_schemas(split: str, schemas: Sequence[tuple[str, _NamedSchema]]) -> None:
-    """From the name and the schema of each part of one source. They have to be of one kind."""
-    examples = {schema.name: name for name, schema in reversed(schemas)}
-    found = ", ".join(f"{name} is {schema}" for schema, name in examples.items())
-    if len({schema.kind for _, schema in schemas}) > 1:
-        advice = "To mix them, list each as {source: FILE, weight: 1}"
-        raise UserError(f"data.{split}: the files hold different kinds of data: {found}. {advice}")
-    log.info(f"data.{split}: {found}")
 
 
 def sample_batches(samples: Iterable[Tokens]) -> Iterator[pa.RecordBatch]:

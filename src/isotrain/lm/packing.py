@@ -51,7 +51,11 @@ class Packing:
 
     def whole_samples(self, computed: Tensor) -> Tensor:
         """From [computed tokens, ...] to [tokens, ...]: each sample gets its own copy of what it shares."""
-        return computed if self.sharing is None else computed.index_select(0, self.sharing.rows)
+        if self.sharing is None:
+            return computed
+        # The backward pass sums over the copies, and there may be hundreds: too many for 16 bits.
+        exact = computed.to(torch.promote_types(computed.dtype, torch.float32)) if computed.requires_grad else computed
+        return exact.index_select(0, self.sharing.rows).to(computed.dtype)
 
     def without_copies(self, whole: Tensor) -> Tensor:
         """The way back."""

@@ -20,7 +20,7 @@ from isotrain.lm.network import PackedNetwork
 _SHORTEST_PREFIX = 32
 # What a token of a shared prefix still takes in each later sample, against a computed one: attention's copies of it.
 _COST_OF_COPY = 1 / 6
-_DROPOUT_SETTINGS = r"(attention_|hidden_|activation_|layer)?drop(out)?"
+_DROPOUT_SETTINGS = r"(attention_|hidden_|activation_|residual_|embedding_|layer)?drop(out)?"
 #: This many examples show whether a data set has such prefixes.
 EXAMPLES_TRIED = 64
 

@@ -12,8 +12,8 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 from isotrain.config.parts import TransformersModel
 from isotrain.errors import UserError
-from isotrain.hub.loading import build_network
 from isotrain.hub.location import Hub
+from isotrain.hub.network import build_network
 from isotrain.lm.batch import TokenBatch
 from isotrain.lm.network import PackedNetwork
 from isotrain.lm.spec import CausalLMSpec

@@ -10,7 +10,8 @@ from isotrain.caching import content_key
 from isotrain.corpus.pieces import CachedSource, Totals
 from isotrain.data.examples import Draw, Needs, RowCounts
 from isotrain.lm.batch import Tokens
-from isotrain.lm.examples import CorpusExamples, sample_batches, token_fingerprints
+from isotrain.lm.examples import CorpusExamples, sample_batches
+from isotrain.lm.token_cache import token_fingerprints
 
 # Planning a step asks for each of its sizes several times.
 _SIZES_KEPT = 2**14

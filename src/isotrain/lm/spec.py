@@ -15,8 +15,8 @@ from isotrain.errors import UserError
 from isotrain.hub.architecture import fit_to_tokenizer, load_causal_architecture, position_limit
 from isotrain.hub.companions import read_processor_chat_template, update_added_tokens
 from isotrain.hub.export import BASE, Exporter, under
-from isotrain.hub.loading import build_network, is_nf4
 from isotrain.hub.location import Hub, Location
+from isotrain.hub.network import build_network, is_nf4
 from isotrain.hub.towers import auto_class_for, detach_towers, find_towers, has_whole_class
 from isotrain.lm.model import CausalLM
 from isotrain.lm.network import PackedNetwork
@@ -50,7 +50,7 @@ class CausalLMSpec:
         self._hub, self._seed, self._new_tokens = hub, seed, list(new_tokens)
         may_grow = bool(new_tokens)
         if settings.lora is not None:
-            from isotrain.hub.lora import resolve_lora, trains_embeddings  # PEFT takes seconds to import
+            from isotrain.hub.lora import resolve_lora, trains_embeddings, uses_dora  # PEFT takes seconds to import
 
             may_grow = may_grow or trains_embeddings(settings.lora)
             settings = settings.replace(lora=resolve_lora(settings.lora, hub))
@@ -58,6 +58,8 @@ class CausalLMSpec:
         is_stored_in_nf4 = settings.pretrained and is_nf4(getattr(self.architecture, "quantization_config", None))
         if is_stored_in_nf4 and settings.lora is not None:
             settings = settings.replace(quantize="nf4")
+        if settings.quantize is not None and settings.lora is not None and uses_dora(settings.lora, hub):
+            raise UserError("model.lora: isotrain has no DoRA on a quantised base; use a base in 16 or 32 bits")
         #: With the adapter's settings filled in.
         self.settings = settings
         self.tokenizer = load_tokenizer(settings, hub, needs_tokenizer)

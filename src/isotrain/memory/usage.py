@@ -11,7 +11,7 @@ import torch
 
 from isotrain.errors import TrainingError
 
-_GPU_CONTEXT_BYTES = 2**29
+GPU_CONTEXT_BYTES = 2**29
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -31,7 +31,7 @@ def resident_bytes() -> int:
 def limit_gpu(device: torch.device, cap: int) -> None:
     """Going over the cap is then an error here, and not for whoever shares the GPU."""
     total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, (cap - _GPU_CONTEXT_BYTES) / total)), device)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, (cap - GPU_CONTEXT_BYTES) / total)), device)
 
 
 def free_host_bytes(processes: int = 1) -> int:

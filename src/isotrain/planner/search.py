@@ -14,6 +14,7 @@ from isotrain.data.run_data import RunData
 from isotrain.engine import hardware
 from isotrain.engine.plan import MemoryChoice, Plan, Tier
 from isotrain.errors import UserError
+from isotrain.kernels.fusing import unfuse_layers
 from isotrain.memory.allocator import trim_heap
 from isotrain.memory.usage import resident_bytes
 from isotrain.parallel.gpus import gpu_is_usable
@@ -84,6 +85,9 @@ class Planner:
         )
         is_counted_ahead = any(each.is_needed_ahead for each in skeleton.task.tallies(skeleton.model))
         timed_flops = self._flops_per_token * (4 / 3 if is_counted_ahead else 1)
+        if self._wants_compile and machine.device_type == "cpu":
+            for block in skeleton.blocks.values():
+                unfuse_layers(block)  # as compiling will, which makes a block keep more
         self.meter = meter = WorkloadMeter(skeleton, data, traced_on, machine.device_type, compiled, caches_traces)
         self.traces = always_traces or not self._is_tiny(meter)
         self.workload: Callable[[int], Workload] = cache(meter.traced if self.traces else meter.guessed)
@@ -261,9 +265,6 @@ class Planner:
         compiles, on_cpu = self._wants_compile, self.machine.device_type == "cpu"
         compiler_bytes = _COMPILER_BYTES if compiles and on_cpu else 0
         preferred = self.estimate(earlier or self.fastest_choice())
-        if compiler_bytes and self.config.runtime.compile == "auto" and not self._fits(preferred, compiler_bytes):
-            compiles, compiler_bytes = False, 0
-
         found = (
             preferred
             if self._fits(preferred, compiler_bytes)

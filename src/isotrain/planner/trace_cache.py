@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from isotrain.files import atomic_write, unique_partial
+from isotrain.caching import cache_folder
+from isotrain.data.memos import recall, remember
 from isotrain.planner.trace import Footprint
 from isotrain.versions import library_versions
 
@@ -34,18 +35,14 @@ def _installed() -> list[str]:
     return sorted(xxhash.xxh3_64_hexdigest(record.encode()) for record in records)
 
 
-def cached_trace(path: Path, trace: Callable[[], Footprint]) -> Footprint:
-    """A file that is damaged, or can't be written, only costs time."""
-    with suppress(OSError, ValueError):
-        checksum, _, content = path.read_bytes().partition(b"\n")
-        if checksum == xxhash.xxh3_64_hexdigest(content).encode():
-            numbers, *by_block, peaks = json.loads(content)
-            saved, outputs = ({name: np.array(pair) for name, pair in each.items()} for each in by_block)
-            return Footprint(numbers, saved, outputs, *np.array(peaks))
+def cached_trace(key: str, trace: Callable[[], Footprint]) -> Footprint:
+    folder = cache_folder() / "footprints"
+    if (known := recall(key, folder)) is not None:
+        numbers, *by_block, peaks = known
+        saved, outputs = ({name: np.array(pair) for name, pair in each.items()} for each in by_block)
+        return Footprint(numbers, saved, outputs, *np.array(peaks))
     found = trace()
-    peaks = [found.after_blocks_forward, found.in_block, found.after_blocks_backward]
-    parts = [found.numbers, found.saved, found.outputs, peaks]
-    text = json.dumps(parts, default=np.ndarray.tolist)
-    with suppress(OSError), atomic_write(path, unique_partial(path), synced=False) as partial:
-        partial.write_text(f"{xxhash.xxh3_64_hexdigest(text.encode())}\n{text}")
+    by_block = [{name: pair.tolist() for name, pair in each.items()} for each in (found.saved, found.outputs)]
+    peaks = [each.tolist() for each in (found.after_blocks_forward, found.in_block, found.after_blocks_backward)]
+    remember(key, [found.numbers, *by_block, peaks], folder)
     return found

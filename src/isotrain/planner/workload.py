@@ -1,7 +1,7 @@
 """What the data asks of memory: a run's heaviest micro-batches, each traced through the skeleton."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from isotrain.caching import cache_folder, content_key
+from isotrain import cpu
+from isotrain.caching import content_key
 from isotrain.data.examples import Draw, Examples
 from isotrain.data.feed import VALIDATION_CHUNK, BatchSplitter, balance
 from isotrain.data.run_data import RunData
@@ -77,7 +78,10 @@ class WorkloadMeter:
         #: For a task that makes each step's examples: one step's, at their largest.
         self._made = self._task.largest_step_examples(data.training)
         self._known_buckets: dict[int, list[Bucket]] = {}
+        self._without_groups: dict[int, Examples] = {}
         self._traces: dict[object, Footprint] = {}
+        # On a CPU, a sample just up to this length holds more than a longer one.
+        self._longest_with_kept_weights = cpu.LONGEST_WITH_KEPT_WEIGHTS if planned_for == "cpu" else 0
         if self._made is None and type(self._task).step_examples is not Task.step_examples:
             log.warning(
                 f"The forecast can't know what {self._task.describe()} will make: it has no largest_step_examples."
@@ -120,18 +124,23 @@ class WorkloadMeter:
         training, layout = self._made or self._data.training, self._rules.layout
         max_samples = self._task.samples_per_pass(self._model)
         splitter = BatchSplitter(micro_batch_tokens * layout.sequence, max_samples, 0, layout.data)
-        heavy = self._heaviest_in_training(splitter)
-        batch = training.sketch(heavy[0]) if counts_batch else []
+        whole = self._whole(training)
+        heavy = self._heaviest_in_training(whole, splitter)
+        batch = whole.sketch(heavy[0]) if counts_batch else []
         batch_bytes = sum(x.nbytes for x in tree_leaves(batch) if isinstance(x, Tensor))
-        training_footprints = [measure(training, draws, True) for draws in heavy]
-        validation_footprints = []
-        for validation in [] if evaluates_whole_set(self._task) else self._data.validation_sets.values():
-            # Without a backward pass, only a much larger micro-batch can set the peak.
-            most_tokens = max(sum(map(training.size, draws)) for draws in heavy)
-            at_once = min(len(validation), VALIDATION_CHUNK)
-            for draws in _heaviest(_worst_cases(self._buckets(validation, at_once), splitter, at_once), validation):
-                if sum(map(validation.size, draws)) > 1.25 * most_tokens:
-                    validation_footprints.append(measure(validation, draws, False))
+        training_footprints = [measure(whole, draws, True) for draws in heavy]
+        # Groups put more samples into a micro-batch. Those without count too: a step may have none.
+        if whole is not training:
+            grouped = _micro_batches(training, splitter, self._listed_steps())
+            training_footprints += [measure(training, draws, True) for draws in self._heaviest(grouped, training)]
+        # Without a backward pass, only a much larger micro-batch can set the peak.
+        large = 1.25 * max(sum(map(training.size, draws)) for draws in heavy)
+        validation_footprints = [
+            measure(examples, draws, False)
+            for validation in ([] if evaluates_whole_set(self._task) else self._data.validation_sets.values())
+            for examples, draws in self._heaviest_in_validation(validation, splitter)
+            if sum(map(examples.size, draws)) > large
+        ]
         typical = self.shares(micro_batch_tokens, layout.data, layout.sequence)
         return Workload(
             training=training_footprints,
@@ -153,8 +162,7 @@ class WorkloadMeter:
     def _sizes(self) -> tuple[list[int], int]:
         """Of the first step's samples, and of the longest among those that are listed."""
         examples = self._made or self._data.training
-        steps = 1 if self._made else min(self._data.steps, math.ceil(_SAMPLES_LISTED / self._data.order.batch_size))
-        sizes = [[examples.size(draw) for draw in self._draws(step)] for step in range(1, steps + 1)]
+        sizes = [list(map(examples.size, draws)) for draws in self._listed_steps()]
         return sizes[0], max(map(max, sizes))
 
     def _generation_bytes(self, micro_batch_tokens: int) -> int:
@@ -174,34 +182,67 @@ class WorkloadMeter:
             self._known_buckets[id(examples)] = [sorted(members, reverse=True) for members in buckets.values()]
         return self._known_buckets[id(examples)]
 
-    def _heaviest_in_training(self, splitter: BatchSplitter) -> list[list[Draw]]:
+    def _whole(self, examples: Examples) -> Examples:
+        """Always the same object, by which its traces are found again."""
+        whole = examples.without_micro_batch_groups()
+        return whole if whole is examples else self._without_groups.setdefault(id(examples), whole)
+
+    def _heaviest_in_training(self, examples: Examples, splitter: BatchSplitter) -> list[list[Draw]]:
         """Of made-up examples, each bucket is a worst case of its own."""
-        if self._made is None:
-            return _heaviest(self._micro_batches(splitter), self._data.training)
+        batch_size = self._data.order.batch_size
+        if self._made is None and self._data.steps * batch_size > _SAMPLES_LISTED:
+            return self._heaviest(self._worst_cases(examples, splitter, batch_size), examples)
         by_bucket: dict[object, list[list[Draw]]] = {}
-        for draws in self._micro_batches(splitter):
-            by_bucket.setdefault(self._made.bucket(draws[0]), []).append(draws)
-        return [draws for own in by_bucket.values() for draws in _heaviest(iter(own), self._made)]
+        for draws in _micro_batches(examples, splitter, self._listed_steps()):
+            by_bucket.setdefault(None if self._made is None else examples.bucket(draws[0]), []).append(draws)
+        return [draws for own in by_bucket.values() for draws in self._heaviest(own, examples)]
 
-    def _draws(self, step: int) -> list[Draw]:
-        if self._made is None:
-            return self._data.order.draws(step)
-        return [Draw(index, 0) for index in range(len(self._made))]
+    def _heaviest_in_validation(
+        self, examples: Examples, splitter: BatchSplitter
+    ) -> Iterator[tuple[Examples, list[Draw]]]:
+        whole, at_once = self._whole(examples), min(len(examples), VALIDATION_CHUNK)
+        yield from ((whole, draws) for draws in self._heaviest(self._worst_cases(whole, splitter, at_once), whole))
+        if whole is not examples:
+            grouped = _micro_batches(examples, splitter, [[Draw(index, 0) for index in range(at_once)]])
+            yield from ((examples, draws) for draws in self._heaviest(grouped, examples))
 
-    def _micro_batches(self, splitter: BatchSplitter) -> Iterator[list[Draw]]:
-        examples, order = self._made or self._data.training, self._data.order
-        steps = self._data.steps if self._made is None else 1
-        if self._made is None and self._data.steps * order.batch_size > _SAMPLES_LISTED:
-            yield from _worst_cases(self._buckets(examples, order.batch_size), splitter, order.batch_size)
-            first = self._draws(1)
-            if len(examples.groups(first, math.inf, math.inf)) == len(first):
-                return
-            # Groups put more samples into a micro-batch than those worst cases have.
-            steps = math.ceil(_SAMPLES_LISTED / order.batch_size)
-        for step in range(1, steps + 1):
-            draws = self._draws(step)
-            for share in splitter.shares(examples, draws):
-                yield from ([draws[position] for position in group] for group in share)
+    def _listed_steps(self) -> Iterator[list[Draw]]:
+        if self._made is not None:
+            return iter([[Draw(index, 0) for index in range(len(self._made))]])
+        steps = min(self._data.steps, math.ceil(_SAMPLES_LISTED / self._data.order.batch_size))
+        return map(self._data.order.draws, range(1, steps + 1))
+
+    def _worst_cases(self, examples: Examples, splitter: BatchSplitter, batch_size: int) -> Iterator[list[Draw]]:
+        for members in self._buckets(examples, batch_size):
+            yield from _worst_of_bucket(members, splitter, batch_size)
+            if shorter := [member for member in members if member[0] <= self._longest_with_kept_weights]:
+                yield from _worst_of_bucket(shorter, splitter, batch_size)
+
+    def _heaviest(self, micro_batches: Iterable[list[Draw]], examples: Examples) -> list[list[Draw]]:
+        """The one with the most tokens; and those with the most attention scores or targets, if they have far more."""
+
+        def tokens(draws: list[Draw]) -> float:
+            return sum(group.size for group in examples.micro_batch_groups(draws, math.inf, math.inf))
+
+        def scores(draws: list[Draw]) -> float:
+            return sum(examples.size(draw) ** 2 for draw in draws)
+
+        def kept_scores(draws: list[Draw]) -> float:
+            return scores([draw for draw in draws if examples.size(draw) <= self._longest_with_kept_weights])
+
+        def padded_scores(draws: list[Draw]) -> float:
+            return tokens(draws) * max(map(examples.size, draws))
+
+        def targets(draws: list[Draw]) -> float:
+            return sum(map(examples.weight, draws))
+
+        candidates = list(micro_batches)
+        found = [max(candidates, key=tokens)]
+        for measure, margin in [(scores, 1.5), (kept_scores, 1.25), (padded_scores, 1.5), (targets, 4)]:
+            best = max(candidates, key=measure)
+            if measure(best) > margin * max(map(measure, found)):
+                found.append(best)
+        return found
 
     def _trace(self, examples: Examples, draws: Sequence[Draw], backward: bool) -> Footprint:
         samples = tuple((examples.size(draw), examples.weight(draw), examples.bucket(draw)) for draw in draws)
@@ -212,7 +253,7 @@ class WorkloadMeter:
             if self._cached:
                 inputs = [list(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
                 key = content_key(self._identity, repr(shape), inputs)
-                run = partial(cached_trace, cache_folder() / "footprints" / f"{key}.json", run)
+                run = partial(cached_trace, key, run)
             self._traces[id(examples), shape] = run()
         return self._traces[id(examples), shape]
 
@@ -247,46 +288,28 @@ class WorkloadMeter:
         return guess_footprint(self._model, self._skeleton.blocks, tokens, self._rules.compute_dtype.itemsize)
 
 
-def _worst_cases(buckets: list[Bucket], splitter: BatchSplitter, batch_size: int) -> Iterator[list[Draw]]:
-    """For each bucket: the longest sample alone, and a full micro-batch of the longest samples that fit."""
+def _micro_batches(examples: Examples, splitter: BatchSplitter, steps: Iterable[list[Draw]]) -> Iterator[list[Draw]]:
+    """Those of all ranks."""
+    for draws in steps:
+        for share in splitter.shares(examples, draws):
+            yield from ([draws[position] for position in group] for group in share)
+
+
+def _worst_of_bucket(members: Bucket, splitter: BatchSplitter, batch_size: int) -> Iterator[list[Draw]]:
+    """The longest sample alone, and a full micro-batch of the longest samples that fit."""
     for_other_ranks = min(splitter.data_ranks, batch_size) - 1
     max_samples = min(batch_size - for_other_ranks, splitter.max_samples or batch_size)
-    for members in buckets:
-        longest_size, longest_index = members[0]
-        yield [Draw(longest_index, 0)]
-        # Ranks get about equal shares, which differ by less than a sample.
-        step_tokens = sum(size for size, _ in members[:batch_size])
-        room = min(splitter.max_tokens, step_tokens // splitter.data_ranks + longest_size)
-        chosen: list[Draw] = []
-        for size, index in members:
-            if len(chosen) == max_samples or room < members[-1][0]:
-                break
-            if size <= room:
-                room -= size
-                chosen.append(Draw(index, 0))
-        if chosen:
-            yield chosen
-
-
-def _heaviest(micro_batches: Iterator[list[Draw]], examples: Examples) -> list[list[Draw]]:
-    """The one with the most tokens; and those with the most attention scores or targets, if they have far more."""
-
-    def tokens(draws: list[Draw]) -> float:
-        return sum(group.size for group in examples.groups(draws, math.inf, math.inf))
-
-    def scores(draws: list[Draw]) -> float:
-        return sum(examples.size(draw) ** 2 for draw in draws)
-
-    def padded_scores(draws: list[Draw]) -> float:
-        return tokens(draws) * max(map(examples.size, draws))
-
-    def targets(draws: list[Draw]) -> float:
-        return sum(map(examples.weight, draws))
-
-    candidates = list(micro_batches)
-    found = [max(candidates, key=tokens)]
-    for measure, margin in [(scores, 1.5), (padded_scores, 1.5), (targets, 4)]:
-        best = max(candidates, key=measure)
-        if measure(best) > margin * max(map(measure, found)):
-            found.append(best)
-    return found
+    longest_size, longest_index = members[0]
+    yield [Draw(longest_index, 0)]
+    # Ranks get about equal shares, which differ by less than a sample.
+    step_tokens = sum(size for size, _ in members[:batch_size])
+    room = min(splitter.max_tokens, step_tokens // splitter.data_ranks + longest_size)
+    chosen: list[Draw] = []
+    for size, index in members:
+        if len(chosen) == max_samples or room < members[-1][0]:
+            break
+        if size <= room:
+            room -= size
+            chosen.append(Draw(index, 0))
+    if chosen:
+        yield chosen

@@ -9,9 +9,8 @@ from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from isotrain.terminal import log, messages, shows_bars
+from isotrain.terminal import SECONDS_BETWEEN_LINES, log, messages, shows_bars
 
-_SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
 
 
@@ -44,6 +43,6 @@ class StepProgress:
             f"{flops / seconds / 1e12:.3g} TFLOP/s  {metrics['peak_bytes'] / 2**30:.1f} GiB  {left} left"
         )
         self._bar.update(self._task, completed=step, description=line)
-        if step == self._steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+        if step == self._steps or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             log.log(logging.DEBUG if messages.is_terminal else logging.INFO, line)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from isotrain.config.sections import TaskConfig
+from isotrain.errors import TrainingError, brief
 from isotrain.run.best import SINCE_BEST
 from isotrain.run.folder import RunFolder
 from isotrain.run.lines import STEP_FIELDS, Line
@@ -102,7 +103,10 @@ class Record:
         """With the lines that are new. Returns whether the run is to stop."""
         assert self._callback is not None
         lines, self._lines_for_callback = self._lines_for_callback, []
-        answers = list(map(self._callback, lines))
+        try:
+            answers = list(map(self._callback, lines))
+        except Exception as error:  # one of ours reaches the other ranks, so that they save a checkpoint together
+            raise TrainingError(f"The callback failed: {type(error).__name__}: {brief(error)}") from error
         return any(answer is True or answer is np.True_ for answer in answers)
 
     def refresh_report(self) -> None:

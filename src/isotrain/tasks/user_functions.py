@@ -1,6 +1,7 @@
 """Loads and calls a user's function by TRL's convention for rewards, which metrics follow too."""
 
 import asyncio
+import copy
 import inspect
 import threading
 import traceback
@@ -14,6 +15,9 @@ from isotrain.errors import UserError, brief, suggest
 from isotrain.tasks.user_code import import_file
 
 UserFunction = Callable[..., Any]
+
+#: What a function gets beside the columns.
+ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,17 @@ def accepted(function: UserFunction, arguments: Mapping[str, Any]) -> dict[str, 
     return {name: value for name, value in arguments.items() if takes_any or name in parameters}
 
 
-def waiting_for(result: Any) -> Callable[[], Any]:
-    """Starts what an async function has returned, and gives what waits for the value."""
+def as_completion(prompt: Any, text: str) -> Any:
+    """In the form of its prompt: a text, or a list of messages."""
+    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+
+
+def start_call(function: UserFunction, to_copy: Mapping[str, Any], others: Mapping[str, Any]) -> Callable[[], Any]:
+    """Returns what waits for the result, so that async functions run side by side.
+
+    A function may change what it is given, so it gets copies of the arguments that others need too.
+    """
+    result = function(**copy.deepcopy(accepted(function, to_copy)), **accepted(function, others))
     if inspect.isawaitable(result):
         return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result
     values = list(result) if isinstance(result, Iterator) else result  # now, so that its errors are the function's

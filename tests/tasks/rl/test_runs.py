@@ -146,12 +146,14 @@ def test_the_kl_penalty_is_against_the_starting_model_with_its_adapter(tiny, tmp
         tuned := configure(tmp_path / "sft", tiny(), "model.lora.rank=3", "train.steps=2", "optimizer.lr=0.05")
     )
     starts = {"continued": f"model.lora.adapter={tuned.output}/model", "new": "model.lora.rank=2"}
+    starts["dora"] = "model.lora={rank: 2, use_dora: true}"
     for name, start in starts.items():
         summary = isotrain.train(config := rl_job(tmp_path / name, tiny(), start, QUICK, "train.steps=2", beta=0.1))
         first, second = lines(config.output)
         assert first["kl"] < 1e-10 < second["kl"]
         starts[name] = summary["parameters"]
     assert starts["continued"] > 1.8 * starts["new"]  # a new adapter's base is its reference
+    assert starts["dora"] > 1.8 * starts["new"]  # but DoRA's magnitudes can't be turned off
     with pytest.raises(UserError, match=r"method\.reference: required"):
         isotrain.train(rl_job(tmp_path / "other", tiny(), f"model.start_from={tuned.output}", beta=0.1))
 

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import isotrain
 from isotrain.lm import prefixes
 from isotrain.lm.batch import Tokens
+from isotrain.lm.packing import Packing
 from tests.parallel.test_layouts import layout
 from tests.ranks import on_ranks
 from tests.running import configure, start, verify_each
@@ -61,6 +63,26 @@ def test_the_forecast_counts_all_that_a_micro_batch_holds(tiny, tmp_path):
         isotrain.plan(configure(tmp_path, tiny(), *settings, f"train.batch_size={size}", rows=ROWS)) for size in (8, 1)
     )
     assert shared["peak_bytes"] and shared["breakdown"]["activations"] > alone["breakdown"]["activations"]
+
+
+def test_the_forecast_does_not_count_on_sharing(tiny, tmp_path, monkeypatch):
+    """With many different system prompts, a step's samples may have nothing in common."""
+
+    def activations():
+        config = configure(tmp_path, tiny(), "train={steps: 1000, batch_size: 8}", rows=ROWS * 8)
+        return isotrain.plan(config)["breakdown"]["activations"]
+
+    shared = activations()
+    monkeypatch.setattr(prefixes, "suits_data", lambda samples: False)
+    assert shared >= activations()
+
+
+def test_the_gradients_of_many_copies_are_summed_in_fp32():
+    samples = [Tokens(np.full(42, 5, dtype=np.int32), np.arange(42) > 40)] * 1000
+    batch = prefixes.pack_sharing_prefixes(samples, range(1000))
+    keys = torch.ones(len(batch.sharing.computed), dtype=torch.bfloat16, requires_grad=True)
+    Packing(batch.lengths, batch.bounds, batch.dropout_keys, sharing=batch.sharing).whole_samples(keys).sum().backward()
+    assert keys.grad[0] == 1000
 
 
 @given(st.lists(st.tuples(st.integers(0, 70), st.lists(st.integers(0, 2), min_size=2)), min_size=1, max_size=6))

@@ -13,7 +13,7 @@ class PairConfig(PostTrainingConfig):
     def _reads_pairs(self) -> Self:
         if self.data.train_on_prompt:
             raise ValueError(f"data.train_on_prompt: has no meaning for task {self.task}, which compares replies")
-        if self.eval.max_new_tokens is not None:
+        if self.eval.max_new_tokens is not None and not self.eval.metrics:
             raise ValueError(f"eval.max_new_tokens: the samples of task {self.task} are scored pairs; leave it out")
         for split in ("train", "validation"):
             if isinstance(getattr(self.data, split), SyntheticData):

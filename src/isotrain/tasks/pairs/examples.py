@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,8 @@ from isotrain.data.examples import Draw, Needs, RowCounts
 from isotrain.data.parts import Part
 from isotrain.data.reading import Reading
 from isotrain.lm.batch import TokenBatch, pack_groups
-from isotrain.lm.examples import cached_tokens, token_fingerprints
 from isotrain.lm.reward_model import scored_index
+from isotrain.lm.token_cache import JoinedEntries, cached_tokens
 from isotrain.lm.tokenizing import RowTokenizer
 from isotrain.reference import ReferencedExamples
 from isotrain.tasks.pairs import tokenizing
@@ -103,40 +103,35 @@ class CachedPairs(PairExamples):
         row_tokenizer: RowTokenizer,
         reads_margin: bool,
     ) -> None:
-        self._entries = [_cached(reading, schemas, row_tokenizer, reads_margin) for schemas in sources]
-        counts = [len(entry.table) for entry in self._entries]
-        self._starts = np.cumsum([0, *counts])
-        if reading.weights:
-            self.mixture = list(zip(counts, reading.weights, strict=True))
+        entries = [_cached(reading, schemas, row_tokenizer, reads_margin) for schemas in sources]
+        self._joined = JoinedEntries(entries, reading.weights)
+        self.mixture = self._joined.mixture
         lengths, reply_lengths = (
-            np.stack([self._column(f"{side}_{name}") for side in ("chosen", "rejected")], axis=1)
+            np.stack([self._joined.column(f"{side}_{name}") for side in ("chosen", "rejected")], axis=1)
             for name in ("length", "targets")
         )
-        super().__init__(lengths, reply_lengths, self._column("shared_length"))
-
-    def _column(self, name: str) -> NDArray[np.int32]:
-        return np.concatenate([entry.column(name) for entry in self._entries])
+        super().__init__(lengths, reply_lengths, self._joined.column("shared_length"))
 
     @property
     def rows(self) -> RowCounts:
-        return sum((entry.rows for entry in self._entries), RowCounts())
+        return self._joined.rows
 
     @property
     def digest(self) -> str:
-        return content_key([entry.digest for entry in self._entries])
+        return content_key([entry.digest for entry in self._joined.entries])
 
     def pair(self, index: int) -> Pair:
-        source = int(self._starts.searchsorted(index, "right")) - 1
-        entry = self._entries[source]
-        pair = tokenizing.read_pair(entry.table, index - int(self._starts[source]))
+        source, row = self._joined.locate(index)
+        entry = self._joined.entries[source]
+        pair = tokenizing.read_pair(entry.table, row)
         entry.release()
         return pair
 
     def fingerprints(self) -> Iterator[int]:
-        return chain.from_iterable(map(token_fingerprints, self._entries))
+        return self._joined.fingerprints()
 
     def needs(self) -> Needs:
-        return Needs(cache_bytes=sum(entry.mapping.size for entry in self._entries))
+        return self._joined.needs()
 
 
 def _cached(

@@ -12,7 +12,7 @@ from isotrain.data.reading import RequiredFields, lines_to_add
 from isotrain.data.rows import Row, listed, plain_name, shown
 from isotrain.errors import UserError
 from isotrain.lm import schemas
-from isotrain.lm.conversion import CHOSEN, MESSAGES, REJECTED, VERDICTS, Converter, as_context
+from isotrain.lm.conversion import CHOSEN, COMPLETION, MESSAGES, REJECTED, VERDICTS, Converter, as_context
 from isotrain.lm.messages import MessageReader, holds_messages
 
 FIELDS = [*dict.fromkeys([*schemas.FIELDS, *REJECTED, "margin"])]
@@ -104,6 +104,16 @@ def _may_lack_prompt(row: Row, chosen: Row) -> bool:
     if "messages" in chosen.values:
         return not _opens_conversation(row, replies[0])
     return len(chosen.values["prompt"]) <= _CHANCE_CHARACTERS
+
+
+def chosen_side(row: Row) -> Row:
+    """Of a pair, its prompt with the chosen reply. Any other row stays as it is."""
+    field = row.find(CHOSEN)
+    if field is None or row.find(REJECTED) is None:
+        return row
+    if _opens_conversation(row, field):
+        return _with_field(_without(row, "prompt", *COMPLETION), "messages", row.values[field], field)
+    return _reply_rows(row)[0]
 
 
 def _reply_rows(row: Row) -> list[Row]:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from typing_extensions import TypeVar
 from isotrain.config.sections import Split
 from isotrain.data.examples import Draw
 from isotrain.data.feed import to_device
+from isotrain.data.inputs import InputFormat, Question
 from isotrain.data.reading import Reading
+from isotrain.data.rows import Row
 from isotrain.lm import LanguageTask
-from isotrain.lm.examples import detect_schemas
 from isotrain.lm.preview import length_bars, marked
+from isotrain.lm.token_cache import detect_schemas
 from isotrain.task import ModelT, Sample
 from isotrain.tasks.pairs import schemas
 from isotrain.tasks.pairs.config import PairConfig
@@ -41,6 +44,14 @@ class PairTask(LanguageTask[PairConfigT, ModelT]):
         if self.config.eval.samples is None:
             self.config = self.config.replace(eval=self.config.eval.replace(samples=_USUAL_SAMPLES))
         self._target_share = 1.0
+
+    def input_format(self) -> InputFormat:
+        of_text = super().input_format()
+
+        def parse(row: Row, folder: Path) -> Question:
+            return of_text.parse(schemas.chosen_side(row), folder)
+
+        return of_text._replace(parse=parse, fields=[*of_text.fields, *schemas.FIELDS])
 
     def with_defaults(self, config: PairConfigT) -> PairConfigT:
         return config.with_dropout_defaults()

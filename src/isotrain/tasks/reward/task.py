@@ -22,6 +22,7 @@ from isotrain.lm.reward_model import RewardModel, RewardModelSpec, scored_index
 from isotrain.lm.schemas import detect
 from isotrain.task import Sums
 from isotrain.tasks.pairs.examples import PairBatch, PairExamples
+from isotrain.tasks.pairs.schemas import chosen_side
 from isotrain.tasks.pairs.task import PairTask
 from isotrain.tasks.reward.config import RewardConfig
 from isotrain.terminal import log
@@ -87,7 +88,7 @@ class RewardTask(PairTask[RewardConfig, PairedRewardModel]):
         """A row's whole text or conversation is scored. Of a pair, that is the chosen side."""
 
         def parse(row: Row, _: Path) -> Question:
-            prompt, answer = read_question(Converter(row), as_chat=self._kind == "chat")
+            prompt, answer = read_question(Converter(chosen_side(row)), as_chat=self._kind == "chat")
             if isinstance(prompt, str):
                 whole: Any = prompt + (answer or "")
             else:

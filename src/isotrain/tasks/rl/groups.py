@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from isotrain.lm.generation import Reply
 from isotrain.tasks.rl.prompts import Question
+from isotrain.tasks.user_functions import as_completion
 
 # A piece's replies have up to this many tokens, or this many times the prompt's. So a piece fits a small micro-batch,
 # and computing the prompt again for each piece adds little.
@@ -22,9 +23,7 @@ class Group(NamedTuple):
     @property
     def completions(self) -> list[Any]:
         """In the form of the prompt, as TRL gives them to reward functions."""
-        if isinstance(self.question.prompt, str):
-            return list(self.texts)
-        return [[{"role": "assistant", "content": text}] for text in self.texts]
+        return [as_completion(self.question.prompt, text) for text in self.texts]
 
 
 def piece_tokens(prompt_length: int) -> int:

@@ -18,8 +18,8 @@ from isotrain.data.parts import Part, with_names, without_names
 from isotrain.data.reading import Reading
 from isotrain.data.rows import Row
 from isotrain.errors import UserError, brief
-from isotrain.lm.examples import cached_tokens, token_fingerprints
 from isotrain.lm.messages import Message
+from isotrain.lm.token_cache import JoinedEntries, cached_tokens
 from isotrain.lm.tokenizing import RowTokenizer
 from isotrain.tasks.rl.schemas import Schema
 
@@ -74,11 +74,8 @@ class PromptExamples(Examples):
             )
             for schemas in sources
         ]
-        sizes = [len(entry.table) for entry in self._entries]
-        self._starts = np.cumsum([0, *sizes])
-        self.lengths = np.concatenate([entry.column("length") for entry in self._entries])
-        if reading.weights:
-            self.mixture = list(zip(sizes, reading.weights, strict=True))
+        self._joined = JoinedEntries(self._entries, reading.weights)
+        self.lengths, self.mixture = self._joined.column("length"), self._joined.mixture
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -92,16 +89,13 @@ class PromptExamples(Examples):
     def batch(self, draws: Sequence[Draw]) -> list[Question]:
         return [self.question(draw.index) for draw in draws]
 
-    def _source_of(self, index: int) -> int:
-        return int(self._starts.searchsorted(index, "right")) - 1
-
     def other_of_same_source(self, index: int, key: int) -> int:
-        source = self._source_of(index)
-        return int(self._starts[source]) + key % len(self._entries[source].table)
+        source, row = self._joined.locate(index)
+        return index - row + key % len(self._entries[source].table)
 
     def question(self, index: int) -> Question:
-        source = self._source_of(index)
-        entry, row = self._entries[source], index - int(self._starts[source])
+        source, row = self._joined.locate(index)
+        entry = self._entries[source]
         prompt, tools, columns = json.loads(_text(entry, "content", row))
         [place] = with_names([_text(entry, "place", row)], self._parts[source])
         ids = entry.table["ids"][row].values.to_numpy().copy()
@@ -115,18 +109,17 @@ class PromptExamples(Examples):
 
     @property
     def rows(self) -> RowCounts:
-        return sum((entry.rows for entry in self._entries), RowCounts())
+        return self._joined.rows
 
     @cached_property
     def digest(self) -> str:
         return content_key([xxhash.xxh3_128_hexdigest(entry.column("hash").data) for entry in self._entries])
 
     def fingerprints(self) -> Iterator[int]:
-        for entry in self._entries:
-            yield from token_fingerprints(entry)
+        return self._joined.fingerprints()
 
     def needs(self) -> Needs:
-        return Needs(cache_bytes=sum(entry.mapping.size for entry in self._entries))
+        return self._joined.needs()
 
 
 def _text(entry: Entry, column: str, row: int) -> str:

@@ -1,6 +1,5 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +12,7 @@ from numpy.typing import NDArray
 
 from isotrain.errors import TrainingError
 from isotrain.tasks.rl.groups import Group
-from isotrain.tasks.rl.schemas import RESERVED
-from isotrain.tasks.user_functions import TrainerState, accepted, check_signature, describe_failure, waiting_for
+from isotrain.tasks.user_functions import ARGUMENTS, TrainerState, check_signature, describe_failure, start_call
 from isotrain.terminal import log
 
 RewardFunction = Callable[..., Any]
@@ -30,7 +28,7 @@ class Logged:
 
 def check_arguments(name: str, function: RewardFunction, columns: Sequence[str], split: str) -> None:
     """Now, and not after the model has been loaded."""
-    check_signature(function, [*RESERVED, *columns], f"method.rewards: {name}", f"data.{split}")
+    check_signature(function, [*ARGUMENTS, *columns], f"method.rewards: {name}", f"data.{split}")
 
 
 def call_functions(
@@ -54,9 +52,8 @@ def call_functions(
 def _call(function: RewardFunction, groups: Sequence[Group], state: TrainerState, logged: Logged) -> Callable[[], Any]:
     """Starts the function, and returns what waits for its result."""
     questions = [group.question for group in groups for _ in group.replies]
-    # Copies, since a function may change what it is given.
     arguments = {name: [each.columns[name] for each in questions] for name in questions[0].columns}
-    arguments = copy.deepcopy(accepted(function, arguments | {"prompts": [each.prompt for each in questions]}))
+    arguments["prompts"] = [each.prompt for each in questions]
 
     def log_metric(name: str, value: float) -> None:
         logged.metrics[str(name)].append(float(value))
@@ -73,8 +70,7 @@ def _call(function: RewardFunction, groups: Sequence[Group], state: TrainerState
         "log_metric": log_metric,
         "log_extra": log_extra,
     }
-    result = function(**arguments, **accepted(function, others))
-    return waiting_for(result)
+    return start_call(function, arguments, others)
 
 
 def _failure(

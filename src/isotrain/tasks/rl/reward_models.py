@@ -19,8 +19,8 @@ from isotrain.data.rows import Row
 from isotrain.errors import TrainingError, UserError
 from isotrain.hub.architecture import load_architecture, position_limit
 from isotrain.hub.export import holds_adapter, read_adapter_config
-from isotrain.hub.loading import build_network
 from isotrain.hub.location import Hub
+from isotrain.hub.network import build_network
 from isotrain.inference import current_inference
 from isotrain.lm import TokenBatch, Tokens, pack_groups
 from isotrain.lm.reward_model import RewardModel, RewardModelSpec, has_score_head, scored_index

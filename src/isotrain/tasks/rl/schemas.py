@@ -8,13 +8,12 @@ from isotrain.data.rows import Row, listed, plain_name
 from isotrain.errors import UserError
 from isotrain.lm.conversion import MESSAGES, TOOLS, Converter
 from isotrain.lm.messages import Message, holds_messages
+from isotrain.tasks.user_functions import ARGUMENTS
 
 _QUESTIONS = ("question", "instruction", "problem")
 _PROMPTS = ("prompt", *MESSAGES, *_QUESTIONS)
 FIELDS = [*_PROMPTS, "input", "system", *TOOLS, "answer"]
 SCHEMA_NEEDS = [[_PROMPTS]]
-#: What a reward function gets beside the columns.
-RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 class PromptRow(NamedTuple):
@@ -66,7 +65,7 @@ def _other_columns(row: Row, prompt_field: str) -> dict[str, Any]:
             columns[written[plain_name(theirs)]] = row.values[ours]
     if prompt_field == "prompt":
         columns.pop(written.get("prompt", "prompt"))
-    for name in RESERVED:
+    for name in ARGUMENTS:
         if name in columns:
             raise row.error(name, "reward functions get an argument of that name already; rename the column")
     return columns

@@ -22,9 +22,9 @@ from isotrain.data.reading import Reading
 from isotrain.errors import UserError
 from isotrain.inference import current_inference
 from isotrain.lm import CausalLM, LanguageTask
-from isotrain.lm.examples import detect_schemas
 from isotrain.lm.generation import Prompt, Reply, Sampling, generate_replies, generation_bytes
 from isotrain.lm.preview import length_bars
+from isotrain.lm.token_cache import detect_schemas
 from isotrain.randomness.keys import derive
 from isotrain.task import Sample
 from isotrain.tasks.rl import schemas
@@ -166,7 +166,9 @@ class RLTask(LanguageTask[RLConfig, Policy]):
             return self.build_frozen_model(named, "method.reference")
         trained = [name for name, parameter in policy.named_parameters() if parameter.requires_grad]
         has_new_adapter = model.lora is not None and model.lora.adapter is None
-        if model.start_from is None and has_new_adapter and all(".lora_" in name for name in trained):
+        # DoRA's magnitudes would still apply with the adapter off.
+        can_be_turned_off = all(".lora_" in name and ".lora_magnitude" not in name for name in trained)
+        if model.start_from is None and has_new_adapter and can_be_turned_off:
             return None
         if model.start_from is not None or not model.pretrained:
             raise UserError(

@@ -48,7 +48,7 @@ class Augment(Section):
 
 class SpeechData(TokenData, MediaData):
     augment: Annotated[Augment | None, Trait.TRAINING_ONLY] = None
-    """The [data augmentation](speech.md) of the training recordings, which is different in every epoch.
+    """The [data augmentation](speech.md#augmentation) of the training recordings, which is different in every epoch.
     Default: no augmentation."""
 
 

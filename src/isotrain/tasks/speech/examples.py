@@ -18,8 +18,8 @@ from isotrain.tasks.speech.config import SpeechLLMConfig
 from isotrain.tasks.speech.encoders import AudioEncoderSpec
 from isotrain.tasks.speech.frozen import FrozenAudioEncoder
 from isotrain.tasks.speech.module import SpeechBatch, Utterance
+from isotrain.tasks.speech.recording_examples import Recordings, drop_overlong, token_budget
 from isotrain.tasks.speech.recordings import Recording, RecordingList
-from isotrain.tasks.speech.transcription import Recordings, drop_overlong, token_budget
 
 _QFORMER_QUERIES = 64
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from isotrain.data.audio import Wave
 from isotrain.data.examples import Needs
-from isotrain.data.features import Encoding, FeatureCache
+from isotrain.data.features import Encoding, FeatureCache, encoder_needs
 from isotrain.data.prefetch import prefetch_map
 from isotrain.data.store import THREADS, Features
 from isotrain.hub.frozen import FrozenEncoder, group_into_batches
@@ -44,11 +44,7 @@ class FrozenAudioEncoder(FrozenEncoder):
 
     def needs(self, recordings: Sequence[Recording], cache: FeatureCache | None) -> Needs:
         working = self._spec.working_bytes(max(each.samples for each in recordings))
-        if cache is None or not cache.would_be_used():
-            return Needs(kept_bytes=working)
-        missing = cache.missing_bytes()
-        preparing = working + self.batch_bytes + cache.chunk_bytes() if missing else 0
-        return Needs(preparing_bytes=preparing, cache_bytes=missing)
+        return encoder_needs(cache, working, self.batch_bytes)
 
     def encode(self, wave: Wave) -> Tensor:
         return self.encode_inputs(self._spec.inputs(wave), len(wave))

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from isotrain.lm.preview import bars, marked
 from isotrain.tasks.speech.examples import SpeechExamples
-from isotrain.tasks.speech.transcription import Recordings
+from isotrain.tasks.speech.recording_examples import Recordings
 from isotrain.terminal import printable
 
 _BINS = 10

@@ -1,7 +1,7 @@
 """The recordings and transcripts that a source lists, each file checked by decoding it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import NamedTuple
 from isotrain.caching import content_key
 from isotrain.config.sections import Split
 from isotrain.data.audio import Wave, measure_audio, read_audio, resampled_length
+from isotrain.data.corpora import media_folder
 from isotrain.data.examples import RowCounts
-from isotrain.data.inputs import InputFormat, Question, Request, media_folder
+from isotrain.data.inputs import InputFormat, Question, Request
 from isotrain.data.media import Broken, Media, named_file, naming, stored_file, survey
 from isotrain.data.media_chats import MediaChats
 from isotrain.data.parts import Part
 from isotrain.data.reading import Reading, require
-from isotrain.data.rows import BadRow, Row, shown
+from isotrain.data.rows import BadRow, Row, naming_row, shown
 from isotrain.tasks.speech.config import SpeechConfig
 from isotrain.tasks.speech.corpora import SOUNDS, speech_layout
 from isotrain.terminal import log
@@ -127,8 +128,11 @@ class Excerpt(NamedTuple):
             return read_audio(self.media.path, rate, self.span)
 
 
-def recordings_to_transcribe(options: Sequence[str]) -> InputFormat:
-    """Whatever can be trained on, with or without transcripts, and folders of recordings."""
+def recordings_to_transcribe(options: Sequence[str], check: Callable[[Request, float], object]) -> InputFormat:
+    """Whatever can be trained on, with or without transcripts, and folders of recordings.
+
+    `check` gets each request with its seconds, and raises `BadRow` if the model can't take it.
+    """
 
     def parse(row: Row, folder: Path) -> Question:
         media, (start, end) = _audio_of(row, folder), _start_and_end(row)
@@ -138,11 +142,14 @@ def recordings_to_transcribe(options: Sequence[str]) -> InputFormat:
             raise BadRow(f"{media}: {problem}") from None
         span = _span(_Listed("", media, "", {}, 0, start, end), facts["samples"], facts["rate"])
         own = {option: text for option in options if (text := row.optional_text(_OPTIONS[option]))}
-        return Question(Request(Excerpt(media, span), own), str(media.path), row.optional_text(_TRANSCRIPTS))
+        request = Request(Excerpt(media, span), own)
+        with naming_row(row):
+            check(request, (len(span) if span else facts["samples"]) / facts["rate"])
+        return Question(request, str(media.path), row.optional_text(_TRANSCRIPTS))
 
     def read_folder(path: Path) -> Part | None:
-        has_transcripts = path.is_file() or (path / "wav.scp").is_file() or any(path.rglob("*.txt"))
-        return speech_layout(path) if has_transcripts else media_folder(path, SOUNDS, "recordings")
+        is_corpus = path.is_file() or (path / "wav.scp").is_file() or any(path.rglob("*.trans.txt"))
+        return speech_layout(path) if is_corpus else media_folder(path, SOUNDS, "clip")
 
     fields = _FILES + _TRANSCRIPTS + _KEYS + _TIMES + sum((_OPTIONS[option] for option in options), ())
     return InputFormat(parse, fields, [[_FILES]], read_folder, MediaChats(["audios"]))

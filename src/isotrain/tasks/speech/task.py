@@ -12,6 +12,7 @@ from isotrain.config.sections import Split
 from isotrain.data.examples import Draw
 from isotrain.data.feed import to_device
 from isotrain.data.inputs import InputFormat, Request
+from isotrain.data.rows import BadRow
 from isotrain.errors import UserError
 from isotrain.hub.export import holds_adapter, settings_for_export, under
 from isotrain.hub.weight_files import WeightFiles
@@ -26,7 +27,7 @@ from isotrain.tasks.speech.frozen import FrozenAudioEncoder
 from isotrain.tasks.speech.module import SpeechModel, Utterance
 from isotrain.tasks.speech.preview import preview
 from isotrain.tasks.speech.recordings import list_recordings, recordings_to_transcribe
-from isotrain.tasks.speech.transcription import CLIPS_AT_ONCE, TranscriptionTask, excerpt_of
+from isotrain.tasks.speech.transcription import CLIPS_AT_ONCE, CLIPS_IN_MEMORY, TranscriptionTask, excerpt_of
 from isotrain.weights.units import repeated_layers
 
 # An export's subfolders.
@@ -123,14 +124,21 @@ class SpeechLLMTask(
         return self._transcribe(model, requests)
 
     def input_format(self) -> InputFormat:
-        return recordings_to_transcribe(["instruction"])
+        return recordings_to_transcribe(["instruction"], self._check_fits)
+
+    def _check_fits(self, request: Request, seconds: float) -> None:
+        processor = self.processor
+        prompt = processor.prompt_ids(request.options.get("instruction"))
+        length = processor.positions(round(seconds * processor.encoder_spec.rate)) + len(prompt)
+        if (limit := processor.position_limit) is not None and length >= limit:
+            raise BadRow(f"{excerpt_of(request).media}: it needs {length} of the model's {limit} positions; cut it up")
 
     def output_ids(self, text: str) -> list[int]:
         return self.language.tokenizer(text, add_special_tokens=False).input_ids
 
     def _transcribe(self, model: SpeechModel, requests: Sequence[Request]) -> list[str]:
         beams, transcripts = requests[0].options.get("beams") or self.config.eval.beams, []
-        at_once = len(requests) if beams == 1 and model.language.fast else CLIPS_AT_ONCE
+        at_once = CLIPS_IN_MEMORY if beams == 1 and model.language.fast else CLIPS_AT_ONCE
         for start in range(0, len(requests), at_once):
             utterances = list(map(self._utterance, requests[start : start + at_once]))
             transcripts += model.generate(to_device(utterances, self.device), beams)
@@ -139,9 +147,7 @@ class SpeechLLMTask(
     def _utterance(self, request: Request) -> Utterance:
         processor, excerpt, options = self.processor, excerpt_of(request), request.options
         wave, ids = excerpt.wave(processor.encoder_spec.rate), processor.prompt_ids(options.get("instruction"))
-        length, limit = processor.positions(len(wave)) + len(ids), processor.position_limit
-        if limit is not None and length >= limit:
-            raise UserError(f"{excerpt.media}: it needs {length} of the model's {limit} positions; cut it up")
+        self._check_fits(request, len(wave) / processor.encoder_spec.rate)
         return processor.utterance(0, processor.audio(wave), len(wave), ids, options.get("max_new_tokens"))
 
     def preview(self, examples: SpeechExamples, split: Split, count: int) -> Iterable[RenderableType]:

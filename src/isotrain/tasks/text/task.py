@@ -34,7 +34,8 @@ class TextTask(LanguageTask[LanguageConfig, CausalLM]):
         except PreferenceRows as error:
             how = "set task=preference, and for single replies method.name=kto"
             raise UserError(f"data.{split}: for preference tuning, {how}.\n{error}") from None
-        if isinstance(examples, TextExamples) and self._kind != "text":  # in plain text, every token is a target
+        # In plain text, every token is a target.
+        if isinstance(examples, TextExamples) and self._kind != "text" and not self.config.data.isolate_documents:
             examples.prefix_sharing = self._prefix_sharing
             if split == "train":
                 tried = range(0, len(examples), max(1, len(examples) // prefixes.EXAMPLES_TRIED))

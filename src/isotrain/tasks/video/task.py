@@ -126,7 +126,7 @@ class VideoTask(Task[VideoConfigT, Denoiser, VideoExamples]):
                 pixels = read_frames(first_frame, [0], shape[1:])
             start.latent[:, :1] = setup.compressor.latent(setup.compressor.encode(pixels), None)
             redraw_by_frame[0] = redraw or 0
-        generator = torch.Generator().manual_seed(derive(self.config.seed, "generate", index))
+        generator = torch.Generator().manual_seed(self.generation_key(index))
         latent = model.generate(start, redraw_by_frame, sampler, guidance, generator)
         pixels = setup.compressor.decode(latent, shape.frames)
         if not self.world.is_main:

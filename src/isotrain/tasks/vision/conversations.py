@@ -121,11 +121,9 @@ def read_conversation(row: Row, schema: schemas.Schema | None, folder: Path, cap
         values = schema.convert(converter)
         converter.warnings.update(_unread_columns(text, schema))
     column = _picture_column(row) or "images"
-    listed = [(column, each) for each in _listed_pictures(row, column)]
-    if schema is None and not listed:
+    if schema is None and not _listed_pictures(row, column):
         raise row.error(column, "it names no picture for the caption")
-    sources = _place_pictures(row, column, values["messages"], listed)
-    pictures = [_media(row, field, source, folder) for field, source in sources]
+    pictures = _pictures_of(row, values["messages"], folder)
     return Conversation(row.with_values(values | {"warnings": converter.warnings}), pictures)
 
 
@@ -140,12 +138,14 @@ def read_question(row: Row, folder: Path, caption_prompt: str) -> tuple[Conversa
         chat, answer = questions.read_question(converter, as_chat=True)
         assert isinstance(chat, questions.Chat)
         values = chat._asdict()
+    return Conversation(row.with_values(values), _pictures_of(row, values["messages"], folder)), answer
+
+
+def _pictures_of(row: Row, messages: list[Message], folder: Path) -> list[Media]:
+    """In the order in which the messages show them."""
     column = _picture_column(row) or "images"
-    sources = _place_pictures(
-        row, column, values["messages"], [(column, each) for each in _listed_pictures(row, column)]
-    )
-    pictures = [_media(row, field, source, folder) for field, source in sources]
-    return Conversation(row.with_values(values), pictures), answer
+    sources = _place_pictures(row, column, messages, [(column, each) for each in _listed_pictures(row, column)])
+    return [_media(row, field, source, folder) for field, source in sources]
 
 
 def question(given: str | list[Message], pictures: list[Media]) -> Conversation:

@@ -11,12 +11,11 @@ from rich.console import RenderableType
 from torch import nn
 
 from isotrain.config.sections import Split
-from isotrain.data.corpora import beside_texts
+from isotrain.data.corpora import media_folder
 from isotrain.data.examples import Examples
 from isotrain.data.feed import to_device
-from isotrain.data.inputs import InputFormat, Question, Request, media_folder
+from isotrain.data.inputs import InputFormat, Question, Request
 from isotrain.data.media import Broken, Media
-from isotrain.data.parts import Part
 from isotrain.data.pictures import SUFFIXES, read_picture
 from isotrain.data.rows import BadRow, Row, naming_row
 from isotrain.errors import UserError
@@ -149,10 +148,7 @@ class VisionTask(LanguageTask[VisionConfig, VisionLM]):
                 self._prompt(Request(conversation))
             return Question(Request(conversation), conversation.row.values["messages"], reference)
 
-        def read_folder(path: Path) -> Part | None:
-            has_captions = path.is_dir() and any(path.rglob("*.txt"))
-            return beside_texts(path, SUFFIXES, "picture") if has_captions else media_folder(path, SUFFIXES, "pictures")
-
+        read_folder = partial(media_folder, suffixes=SUFFIXES, kind="picture")
         fields = [*INPUT_FIELDS, *PICTURE_COLUMNS, *CAPTIONS]
         return InputFormat(parse, fields, [*INPUT_NEEDS, [PICTURE_COLUMNS]], read_folder)
 

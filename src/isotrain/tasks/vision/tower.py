@@ -14,12 +14,12 @@ from transformers import AutoModelForImageTextToText
 from transformers.utils import cached_file
 
 from isotrain.data.examples import Needs
-from isotrain.data.features import Encoding, FeatureCache
+from isotrain.data.features import Encoding, FeatureCache, encoder_needs
 from isotrain.data.prefetch import prefetch_map
 from isotrain.data.store import THREADS, Features, model_digest
 from isotrain.hub.frozen import FrozenEncoder
-from isotrain.hub.loading import build_network
 from isotrain.hub.location import Hub
+from isotrain.hub.network import build_network
 from isotrain.hub.towers import find_towers
 from isotrain.tasks.vision.config import VisionConfig
 from isotrain.tasks.vision.families import feature_shape
@@ -104,10 +104,7 @@ class FrozenTower(FrozenEncoder):
     def needs(self, largest: Layout, cache: FeatureCache) -> Needs:
         # The weights count as stored, and in fp32.
         working = 6 * self._parameter_count + activation_bytes(self._architecture, largest, with_gradients=False)
-        if not cache.would_be_used():
-            return Needs(kept_bytes=working)
-        missing = cache.missing_bytes()
-        return Needs(preparing_bytes=working + cache.chunk_bytes() if missing else 0, cache_bytes=missing)
+        return encoder_needs(cache, working)
 
     def encode(self, picture: Image.Image) -> Tensor:
         return self._encode_inputs(self._processor.inputs(picture))

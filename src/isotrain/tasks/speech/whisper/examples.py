@@ -22,8 +22,8 @@ from isotrain.parallel.gpus import uses_gpu
 from isotrain.tasks.speech.config import WhisperConfig
 from isotrain.tasks.speech.encoders import AudioEncoderSpec
 from isotrain.tasks.speech.frozen import FrozenAudioEncoder
+from isotrain.tasks.speech.recording_examples import Recordings, drop_overlong, token_budget
 from isotrain.tasks.speech.recordings import Recording, RecordingList
-from isotrain.tasks.speech.transcription import Recordings, drop_overlong, token_budget
 from isotrain.tasks.speech.whisper.module import WhisperBatch
 
 _TIMESTAMP = re.compile(r"<\|(\d{1,4}\.\d{1,3})\|>")

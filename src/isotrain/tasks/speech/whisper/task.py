@@ -21,8 +21,8 @@ from isotrain.data.rows import BadRow
 from isotrain.errors import UserError
 from isotrain.hub.architecture import load_architecture
 from isotrain.hub.export import holds_adapter, settings_for_export, under
-from isotrain.hub.loading import build_network
 from isotrain.hub.location import Location
+from isotrain.hub.network import build_network
 from isotrain.probing import training_fault
 from isotrain.randomness.keys import derive
 from isotrain.task import Rehearse, Sums
@@ -31,11 +31,12 @@ from isotrain.tasks.speech.encoders import open_encoder
 from isotrain.tasks.speech.frozen import FrozenAudioEncoder
 from isotrain.tasks.speech.preview import durations, heading
 from isotrain.tasks.speech.recordings import list_recordings, recordings_to_transcribe
-from isotrain.tasks.speech.transcription import CLIPS_AT_ONCE, TranscriptionTask, excerpt_of
+from isotrain.tasks.speech.transcription import CLIPS_AT_ONCE, CLIPS_IN_MEMORY, TranscriptionTask, excerpt_of
 from isotrain.tasks.speech.whisper.examples import LanguageAndTask, WhisperExamples, WhisperProcessor
 from isotrain.tasks.speech.whisper.module import WhisperModule
 from isotrain.terminal import log, printable
 from isotrain.weights.patterns import name_matches
+from isotrain.weights.submodel import call_in_root
 
 
 class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExamples]):
@@ -212,10 +213,17 @@ class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExample
     def generate_batch(self, model: WhisperModule, requests: Sequence[Request]) -> list[Any]:
         if type(self).generate is not WhisperTask.generate:
             return super().generate_batch(model, requests)
-        return self._transcribe(model, requests)
+        transcripts = []
+        for start in range(0, len(requests), CLIPS_IN_MEMORY):
+            transcripts += self._transcribe(model, requests[start : start + CLIPS_IN_MEMORY])
+        return transcripts
 
     def input_format(self) -> InputFormat:
-        return recordings_to_transcribe(["language", "task"])
+        return recordings_to_transcribe(["language", "task"], lambda request, _: self._wanted_for(request))
+
+    def _wanted_for(self, request: Request) -> LanguageAndTask:
+        language, task = request.options.get("language"), request.options.get("task")
+        return self.processor.language_and_task(language or self._sole_language, task or self._sole_task)
 
     def output_ids(self, text: str) -> list[int]:
         return self.processor.tokenizer.encode(text, add_special_tokens=False)
@@ -226,10 +234,10 @@ class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExample
         pieces: list[list[str]] = [[] for _ in requests]
         windows: list[tuple[int, Tensor, list[int], float]] = []
         for number, request in enumerate(requests):
-            language, task = request.options.get("language"), request.options.get("task")
-            wanted = self._language_and_task(
-                language or self._sole_language, task or self._sole_task, "--language, --task"
-            )
+            try:
+                wanted = self._wanted_for(request)
+            except BadRow as error:
+                raise UserError(f"--language, --task: {error}") from None
             wave = excerpt_of(request).wave(spec.rate)
             if len(wave) > spec.extractor.n_samples and processor.knows_timestamps:
                 pieces[number].append(self._transcribe_long(model, wave, wanted, beams, limit))
@@ -249,7 +257,8 @@ class WhisperTask(TranscriptionTask[WhisperConfig, WhisperModule, WhisperExample
         spec = self.processor.encoder_spec
         mel = spec.extractor(wave, sampling_rate=spec.rate, truncation=False, padding="longest", return_tensors="pt")
         options = wanted._asdict() if self.processor.is_multilingual else {}
-        return model.transcribe_long(mel["input_features"].to(self.device), beams, limit, **options)
+        transcribe = partial(model.transcribe_long, **options)
+        return call_in_root(model, transcribe, mel["input_features"].to(self.device), beams, limit)
 
     def preview(self, examples: WhisperExamples, split: Split, count: int) -> Iterable[RenderableType]:
         for index, (first, *labels) in enumerate(examples.texts[:count]):

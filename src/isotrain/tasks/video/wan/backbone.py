@@ -56,7 +56,7 @@ class WanBackbone(Backbone):
             raise UserError(f"model.overrides: Wan fails with these: {brief(error)}") from None
         network.rope.float()
         merge_padding(network, False)
-        network.sequence_group = network.caption_bias = None
+        network.caption_bias = None
         for block in network.blocks:  # the mask, which the stock block leaves empty
             block.attn2.register_forward_pre_hook(lambda _, given: (*given[:2], network.caption_bias, *given[3:]))
         return network

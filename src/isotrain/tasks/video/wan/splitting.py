@@ -36,7 +36,6 @@ def split(network: Any, group: SequenceGroup) -> None:
         if isinstance(module, torch.nn.Dropout) and module.p and _ON_TOKENS.match(name):
             module.register_forward_pre_hook(widen)
             module.register_forward_hook(lambda _, __, whole: whole[:, group.own(tokens[0])])
-    network.sequence_group = group
     network.rope.register_forward_hook(cut_angles)
     network.blocks[0].register_forward_pre_hook(cut_states)
     network.proj_out.register_forward_hook(gather)
