@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import sacrebleu
+import torch
 from rouge_score.rouge_scorer import RougeScorer
 
 import isotrain
@@ -255,7 +256,7 @@ def test_a_callback_gets_every_line_and_can_stop_the_run(tiny, tmp_path):
 
 
 def fail_at_step_2(config):
-    callback = (lambda line: 1 / (2 - line["step"])) if os.environ["RANK"] == "0" else None
+    callback = (lambda line: 1 / (2 - line["step"])) if torch.distributed.get_rank() == 0 else None
     with pytest.raises(isotrain.TrainingError, match="The callback failed: ZeroDivisionError"):
         isotrain.train(config, callback=callback)
 

@@ -97,7 +97,7 @@ def test_every_export_has_a_card_without_local_paths(tiny, tmp_path, call):
 
 
 def test_a_card_names_what_is_on_the_hub_and_keeps_text_as_text(tmp_path):
-    tree = {"model": {"name": "a/b@v1", "commits": {"a/b@v1": "0" * 40}, "new_tokens": ["`<b>|\n"]}}
+    tree = {"model": {"name": "a/b", "revision": "v1", "commits": {"a/b@v1": "0" * 40}, "new_tokens": ["`<b>|\n"]}}
     tree["data"] = {"train": [{"source": {"hub": "c/d"}, "weight": 1}, {"source": "/home/me/e.csv", "weight": 2}]}
     tree["data"]["train"].append({"source": {"hub": "/home/me/own-set"}, "weight": 1})
     write_model_card(tmp_path, isotrain.load_config(tree).model_dump(mode="json"), Results())
@@ -132,7 +132,8 @@ def test_a_variant_of_lora_trains_as_in_peft(name, tiny, tmp_path, call):
     expected = [loss for loss, _ in reference.train(peft, [samples] * 3, optimizer)]
     assert losses(config.output) == pytest.approx(expected, abs=1e-4)
 
-    assert call("export", config.output, tmp_path / "merged", "--merge")[0] == 0
+    status, _, errors = call("export", config.output, tmp_path / "merged", "--merge")
+    assert status == 0, errors
     exported = PeftModel.from_pretrained(reference.load_stock(base), f"{config.output}/model")
     trained = pytest.approx(reference.mean_loss(peft, samples).item(), abs=1e-4)
     assert reference.mean_loss(exported, samples).item() == trained

@@ -29,8 +29,9 @@ def answer_file(trained: Trained, source: str, target: Path | None, options: Map
     if target is not None and target.exists() and Path(source).exists() and target.samefile(source):
         raise UserError(f"--out: {target} is the input; choose another name")
     with opened_generator(trained) as generator:
+        named = _columns_named_for_input(generator, trained.overrides)
         rows = _read(generator, source)
-        _check_named_columns(generator, trained.overrides, rows)
+        _check_has_columns(rows, named)
         if any(_OUTPUT in row.columns for row in rows):
             log.info(f"The input has a column {_OUTPUT} of its own. It is kept as {_EARLIER_OUTPUT}.")
         answers = generator.answers([row.question.request for row in rows], options)
@@ -63,15 +64,19 @@ def _read(generator: Generator, source: str) -> list[InputRow]:
     return rows
 
 
-def _check_named_columns(generator: Generator, overrides: Sequence[str], rows: Sequence[InputRow]) -> None:
-    """The run's own `data.columns` may have an answer that this table lacks. Those on the command line are for it."""
+def _columns_named_for_input(generator: Generator, overrides: Sequence[str]) -> dict[str, str]:
+    """Those on the command line. The run's own `data.columns` may have an answer, which this table needn't have."""
     keys, fields = dict(parse_overrides(overrides)), generator.task.input_format().fields
+    columns = getattr(generator.engine.config.data, "columns", {})
+    named = {ours: theirs for ours, theirs in columns.items() if keys.keys() & {"data.columns", f"data.columns.{ours}"}}
+    if unknown := [ours for ours in named if ours not in fields]:
+        raise UserError(f"data.columns.{unknown[0]}: the task reads no such field{suggest(unknown[0], fields)}")
+    return named
+
+
+def _check_has_columns(rows: Sequence[InputRow], named: Mapping[str, str]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row.columns))
-    for ours, theirs in getattr(generator.engine.config.data, "columns", {}).items():
-        if "data.columns" not in keys and f"data.columns.{ours}" not in keys:
-            continue
-        if ours not in fields:
-            raise UserError(f"data.columns.{ours}: the task reads no such field{suggest(ours, fields)}")
+    for ours, theirs in named.items():
         if {plain_name(theirs), plain_name(theirs).partition(".")[0]}.isdisjoint(map(plain_name, columns)):
             raise UserError(f"data.columns.{ours}: the input has no {theirs!r}; it has {listed(columns)}")
 

@@ -45,7 +45,7 @@ FEATURES = [
     Feature(r"streaming=", "streaming data", "isotrain prepare tokenises a corpus of any size ahead"),
     Feature(r"device=(mps|xpu|tpu|xla|npu|hpu)", "devices other than CPUs and CUDA GPUs", "use runtime.device=cpu"),
     Feature(
-        r"task=(.*classif.*|mlm|ner|seq2seq|embeddings?|retrieval|tts|texttospeech|detection|segmentation)$",
+        r"task=(.*classif.*|mlm|ner|seq2seq|embeddings?|retrieval|tts|detection|segmentation)$",
         "this kind of task",
         "a task of your own can train any PyTorch module",
     ),

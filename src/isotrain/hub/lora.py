@@ -73,12 +73,17 @@ def uses_dora(settings: Lora, hub: Hub) -> bool:
     )
 
 
-def trains_embeddings(settings: Lora) -> bool:
-    """Whether an adapter to go on with may know more tokens than its base."""
+def knows_more_tokens(settings: Lora, vocabulary: int, hub: Hub) -> bool:
+    """Whether an adapter to go on with was trained on a grown vocabulary. A longer tokenizer alone doesn't say so."""
     if settings.adapter is None or not holds_adapter(Path(settings.adapter)):
         return False
     stored = read_adapter_config(Path(settings.adapter))
-    return bool(stored.get("trainable_token_indices") or stored.get("modules_to_save"))
+    trained = stored.get("trainable_token_indices") or []
+    if not trained and not stored.get("modules_to_save"):
+        return False
+    tokens = [token for each in trained.values() for token in each] if isinstance(trained, dict) else trained
+    rows = [len(weight) for weight in _stored_weights(settings.adapter, hub).values() if weight.ndim == 2]
+    return any(token >= vocabulary for token in tokens) or any(count > vocabulary for count in rows)
 
 
 def check_has_score_head(adapter: str, hub: Hub) -> None:
@@ -91,12 +96,15 @@ def check_has_score_head(adapter: str, hub: Hub) -> None:
 
 def adapted_layers(adapter: str, hub: Hub) -> list[str]:
     """The names that a stored adapter's weights have in its base model."""
+    return [name.removeprefix("base_model.model.") for name in _stored_weights(adapter, hub)]
+
+
+def _stored_weights(adapter: str, hub: Hub) -> dict[str, torch.Tensor]:
     location = hub.locate(adapter, _KEY)
     try:
-        weights = load_peft_weights(location.name, device="cpu", revision=location.commit)
+        return load_peft_weights(location.name, device="cpu", revision=location.commit)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"{_KEY}: can't load {adapter}: {location.explain(error)}") from None
-    return [name.removeprefix("base_model.model.") for name in weights]
 
 
 def add_adapter(

@@ -41,7 +41,7 @@ def write_model_card(folder: Path, config: Tree, results: Results) -> None:
     from_hub = [name.partition("@")[0] for name in value_at(config, "model.commits") or {}]
     is_adapter = (folder / "adapter_config.json").is_file()
     header = ModelCardData(
-        base_model=base if base in from_hub else None,
+        base_model=next((name for name in from_hub if name == str(base).partition("@")[0]), None),
         datasets=sorted(_hub_data_sets(value_at(config, "data.train"))) or None,
         library_name="peft" if is_adapter else None,
         tags=["isotrain"],

@@ -48,11 +48,9 @@ class CausalLMSpec:
         needs_tokenizer: bool = True,
     ) -> None:
         self._hub, self._seed, self._new_tokens = hub, seed, list(new_tokens)
-        may_grow = bool(new_tokens)
         if settings.lora is not None:
-            from isotrain.hub.lora import resolve_lora, trains_embeddings, uses_dora  # PEFT takes seconds to import
+            from isotrain.hub.lora import knows_more_tokens, resolve_lora, uses_dora  # PEFT takes seconds to import
 
-            may_grow = may_grow or trains_embeddings(settings.lora)
             settings = settings.replace(lora=resolve_lora(settings.lora, hub))
         self.architecture = load_causal_architecture(settings, hub, "model.name")
         is_stored_in_nf4 = settings.pretrained and is_nf4(getattr(self.architecture, "quantization_config", None))
@@ -71,6 +69,9 @@ class CausalLMSpec:
             fit_to_tokenizer(self.architecture, self.tokenizer, settings)
         text = self.architecture.get_text_config()
         self._stored_vocabulary: int = text.vocab_size
+        may_grow = bool(new_tokens)
+        if not may_grow and settings.lora is not None and len(self.tokenizer) > text.vocab_size:
+            may_grow = knows_more_tokens(settings.lora, text.vocab_size, hub)
         self.vocabulary: int = max(text.vocab_size, len(self.tokenizer)) if may_grow else text.vocab_size
         self.position_limit = position_limit(self.architecture)
         self._router_loss = _router_loss_coefficient(text, router_loss)
