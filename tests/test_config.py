@@ -37,7 +37,7 @@ def test_spellings_of_a_float(spelling, tmp_path):
         ("train.steps=2.5", "train.steps: expected a valid integer"),
         ("train.batch_size=true", "train.batch_size: expected a valid integer"),
         ("train.batch_size=0", "train.batch_size: expected greater than 0"),
-        ("train.precision=fp8", "train.precision: expected 'auto'"),
+        ("train.precision=bf17", "train.precision: expected 'auto'"),
         ("optimizer.lr=.nan", "optimizer.lr: expected"),
         ("optimizer.betas=[0.9]", "optimizer.betas: expected"),
         ("model=gpt2", "model: expected a section of keys, got 'gpt2'"),

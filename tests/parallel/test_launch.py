@@ -112,7 +112,7 @@ def test_bad_data_exits_with_2_and_one_message(tiny, tmp_path):
         ),
         (["parallel.sequence=2"], "groups of 2 with --nproc 2"),
         (["parallel.hybrid=4", "--nproc", 6], "parallel.hybrid=1, 2, 3, 6"),
-        (["parallel.zero=1"], "expected 0, 2 or 3"),
+        (["parallel.zero=4"], "expected 0, 2 or 3"),
     ],
 )
 def test_an_impossible_layout_names_some_that_work(arguments, message):

@@ -148,6 +148,6 @@ def test_whispers_mels_are_the_same_from_several_threads(tmp_path, monkeypatch):
     draws = [Draw(index, 0) for index in range(len(examples))]
     expected = examples.batch(draws)[0]
     monkeypatch.setattr("isotrain.tasks.speech.whisper.examples.uses_gpu", lambda _: True)
-    threads, real = set(), examples._audio
-    monkeypatch.setattr(examples, "_audio", lambda n: threads.add(threading.current_thread()) or real(n))
+    threads, real = set(), examples._window_of
+    monkeypatch.setattr(examples, "_window_of", lambda n: threads.add(threading.current_thread()) or real(n))
     assert examples.batch(draws)[0].equal(expected) and threading.current_thread() not in threads

@@ -324,7 +324,7 @@ def generate(
             answer_file(trained, source, out, options)
             return
         prompts = prompt or ([] if files else [world.on_main(lambda: sys.stdin.read().removesuffix("\n"))])
-        for answer in generate(trained, prompts, files, options):
+        for answer in generate(trained, prompts, options, files):
             if world.is_main:
                 print(printable(answer), flush=True)
 

@@ -45,7 +45,9 @@ def list_data(task: Task, config: TaskConfig, world: World) -> RunData:
 def validation_names(config: object) -> list[str]:
     """One empty name, unless `data.validation` has named sets."""
     data = getattr(config, "data", None)
-    return list(data.validation) if isinstance(data, TableData) and isinstance(data.validation, dict) else [""]
+    # Not as an attribute, which would count as the task having read the key.
+    validation = vars(data)["validation"] if isinstance(data, TableData) else None
+    return list(validation) if isinstance(validation, dict) else [""]
 
 
 @contextmanager

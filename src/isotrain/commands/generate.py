@@ -49,7 +49,7 @@ def load_model(folder: Path, overrides: Sequence[str]) -> Generator:
 
 
 def generate(
-    trained: Trained, prompts: Sequence[str], arguments: Sequence[str], options: Mapping[str, Any]
+    trained: Trained, prompts: Sequence[str], options: Mapping[str, Any], arguments: Sequence[str] = ()
 ) -> Iterator[str]:
     """`prompts` were given with `--prompt`, and `arguments` without."""
     with opened_generator(trained) as generator:

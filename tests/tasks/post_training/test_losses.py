@@ -76,7 +76,9 @@ def test_a_shared_prompt_with_recurrent_layers_or_sinks(name, tmp_path):
 
 def test_long_shared_prompts_are_attended_to_once(tiny, tmp_path, monkeypatch):
     skipped, attend = [], cpu.causal_attention
-    monkeypatch.setattr(cpu, "causal_attention", lambda *given: skipped.append(given[-1]) or attend(*given))
+    monkeypatch.setattr(
+        cpu, "causal_attention", lambda q, k, *rest: skipped.append(len(k) - len(q)) or attend(q, k, *rest)
+    )
     folder, rng = tiny("granite", max_position_embeddings=600), random.Random(0)
     pairs = [
         {"prompt": sentence(rng, prompt), "chosen": " cat", "rejected": " dog " + sentence(rng, reply)}

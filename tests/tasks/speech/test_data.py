@@ -78,8 +78,10 @@ def test_positions_line_up_at_every_length_and_a_long_clip_is_whole(family, bins
 
 
 def test_a_frozen_encoder_runs_once_by_content_without_dropout_or_on_the_fly_alike(job, own, tmp_path, monkeypatch):
-    calls, real = [], FrozenAudioEncoder.encode
-    monkeypatch.setattr(FrozenAudioEncoder, "encode", lambda self, wave: calls.append(self) or real(self, wave))
+    calls, real = [], FrozenAudioEncoder.encode_inputs
+    monkeypatch.setattr(
+        FrozenAudioEncoder, "encode_inputs", lambda self, *given: calls.append(self) or real(self, *given)
+    )
     settings = f"model.encoder={save_encoder('wavlm', tmp_path / 'encoder', 1, **NOISY)}", "train.steps=4"
     isotrain.train(job(*settings, name="cached"))
     examples_of(job(*settings, f"data.train={own}", "data.instruction=other", "seed=4"))

@@ -101,7 +101,8 @@ def test_it_learns_to_transcribe_and_the_export_does_too(tuned, job, manifest, t
 def test_by_default_only_the_projector_trains_and_is_exported(job, tmp_path):
     config = job()
     assert isotrain.train(config)["trainable_parameters"] == 61 * 2048 + 2049 * 24
-    assert sorted(path.name for path in tmp_path.glob("run/model/[!.]*")) == ["isotrain.json", "projector.safetensors"]
+    exported = {path.name for path in tmp_path.glob("run/model/[!.]*")}
+    assert exported == {"README.md", "isotrain.json", "projector.safetensors"}
     named = json.loads((tmp_path / "run/model/isotrain.json").read_text())["config"]["model"]
     assert (named["name"], named["encoder"], named["pad_audio"]) == (config.model.name, config.model.encoder, False)
 

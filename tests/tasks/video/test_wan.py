@@ -117,7 +117,7 @@ def test_a_lora_file_gives_the_trained_model_in_the_stock_pipeline(job, wan, foo
     )
     best = isotrain.train(config)["best"]
     assert json.loads(call("eval", config.output)[1]) == pytest.approx(best)
-    stock, ours = WanPipeline.from_pretrained(wan), isotrain.load_model(config.output)._engine.model.network
+    stock, ours = WanPipeline.from_pretrained(wan), isotrain.load_model(config.output).engine.model.network
     inputs = torch.randn(1, 2, 2, 2, 6), torch.tensor([400.0]), torch.randn(1, 5, 12)
     untuned = stock.transformer(*inputs).sample
     stock.load_lora_weights(tmp_path / "run/model")
