@@ -24,10 +24,14 @@ if SIMULATED:
 
 pytestmark = pytest.mark.simulated
 
+# With augmentation, the loading thread runs the frozen encoder, and waits for it.
+WAIT_MORE = [*SAMPLING, "augmented"]
+
 
 def count_second_step(config):
     """The first one fills caches."""
     config.train.steps, config.checkpoint.enabled, config.data.validation, config.eval.samples = 2, False, None, 0
+    config.eval.metrics = []
     found, train = [], Loop.train
 
     def counted(loop, step):
@@ -42,7 +46,7 @@ def count_second_step(config):
 
 @pytest.mark.parametrize(
     ("name", "gpu"),
-    [(name, "H100") for name in TASKS + MODELS if name not in SAMPLING] + [(task, "T4") for task in TASKS],
+    [(name, "H100") for name in TASKS + MODELS if name not in WAIT_MORE] + [(task, "T4") for task in TASKS],
 )
 def test_a_step_waits_for_the_device_once(name, gpu, jobs, card):
     card(gpu)
